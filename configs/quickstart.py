@@ -1,0 +1,38 @@
+"""Garments in a few minutes on two CPU cores, from data that ships with the package.
+
+Predicting v, training most at middling noise, and Muon get there several times sooner than the
+paper's recipe does.
+"""
+
+from ml_collections import ConfigDict
+
+from diffusion_jax import default_config
+
+
+def get_config() -> ConfigDict:
+    config = default_config()
+    config.data.source = "bundled:fashion_mnist"
+    config.data.image_size = 28
+    config.data.channels = 1
+    config.data.flip = False  # its shoes all point one way
+    config.network.channels = 16
+    config.network.multipliers = (1, 2, 4)
+    config.network.blocks = 1
+    config.network.attention_levels = ()
+    config.network.groups = 4
+    config.network.dropout = 0.0
+    config.diffusion.prediction = "v"
+    config.sampling.sampler = "ddim"
+    config.sampling.steps = 20
+    config.train.steps = 500
+    config.train.batch_size = 32
+    config.train.loss = "v"
+    config.train.timesteps = "log_snr_normal"
+    config.train.optimizer = "muon"
+    config.train.learning_rate = 3e-3
+    config.train.warmup_steps = 50
+    config.train.log_every = 50
+    config.train.checkpoint_every = 250
+    config.train.preview_every = 250
+    config.train.preview_samples = 64
+    return config

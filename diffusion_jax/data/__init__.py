@@ -1,0 +1,1 @@
+"""Training data: every source becomes one array of uint8 images, read by index."""

@@ -1,0 +1,39 @@
+"""Which examples a step sees, and fetching them ahead of it."""
+
+import collections
+import functools
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+from jaxtyping import Int
+
+T = TypeVar("T")
+
+
+def batch_indices(seed: int, step: int, batch_size: int, count: int) -> Int[np.ndarray, " batch"]:
+    """A step's slice of an endless run of shuffled epochs, so a resume needs only the step."""
+    epochs, places = np.divmod(step * batch_size + np.arange(batch_size), count)
+    return np.concatenate(
+        [_shuffled(seed, epoch, count)[places[epochs == epoch]] for epoch in np.unique(epochs)]
+    )
+
+
+def prefetched(
+    fetch: Callable[[int], T], steps: Iterable[int], ahead: int = 4
+) -> Generator[T, None, None]:
+    """`map(fetch, steps)`, computed on another thread."""
+    queue: collections.deque[Future[T]] = collections.deque()
+    with ThreadPoolExecutor(1) as pool:
+        for step in steps:
+            queue.append(pool.submit(fetch, step))
+            if len(queue) > ahead:
+                yield queue.popleft().result()
+        while queue:
+            yield queue.popleft().result()
+
+
+@functools.lru_cache(maxsize=2)
+def _shuffled(seed: int, epoch: int, count: int) -> Int[np.ndarray, " count"]:
+    return np.random.default_rng([seed, epoch]).permutation(count)

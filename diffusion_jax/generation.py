@@ -1,0 +1,74 @@
+"""Drawing any number of samples on all devices, a batch at a time."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+from jaxtyping import Float, Int
+
+from diffusion_jax import parallel
+from diffusion_jax.model import Params, denoiser, to_user_units
+from diffusion_jax.parallel import SPLIT, WHOLE
+from diffusion_jax.process.schedules import Schedule
+from diffusion_jax.randomness import example_keys
+from diffusion_jax.sampling import loop
+
+PIXELS_PER_DEVICE = 256 * 32 * 32  # the default batch: enough to fill an accelerator
+MAX_STEPS_PER_CALL = 10
+
+
+def generate(
+    mesh: Mesh,
+    params: Params,
+    rng: Array,
+    count: int,
+    sampler: loop.Sampler,
+    schedule: Schedule,
+    batch_size: int | None = None,
+    on_progress: Callable[[float], None] = lambda fraction: None,
+) -> Iterator[Float[np.ndarray, "batch height width channels"]]:
+    """Yields the images of `sample(params, rng, count)`, in order."""
+    height, width, _ = params.spec.shape
+    largest = batch_size or mesh.size * max(1, PIXELS_PER_DEVICE // (height * width))
+    # Batches are equal, the last one padded, so that there is one shape to compile.
+    batches = -(-count // largest)
+    size = parallel.round_up(mesh, -(-count // batches))
+    firsts = range(0, count, size)
+    # The scan runs in equal pieces, to show progress: a host callback in it could not be cached.
+    steps = schedule.num_steps
+    per_call = max(n for n in range(1, MAX_STEPS_PER_CALL + 1) if steps % n == 0)
+    pieces = np.arange(steps)[::-1].reshape(-1, per_call)
+
+    start, advance = sampling_programs(mesh, params.spec.shape, sampler, schedule)
+    params, rng = jax.device_put((params, rng), parallel.replicated(mesh))
+    for batch, first in enumerate(firsts):
+        trajectory = start(rng, first + np.arange(size))
+        for piece, timesteps in enumerate(pieces):
+            before, trajectory = trajectory, advance(params, trajectory, timesteps)
+            before.x.block_until_ready()  # with a piece queued behind it, so the device stays busy
+            on_progress((batch + piece / len(pieces)) / len(firsts))
+        yield np.asarray(to_user_units(trajectory.x))[: count - first]
+    on_progress(1.0)
+
+
+@functools.lru_cache(maxsize=4)
+def sampling_programs(
+    mesh: Mesh, shape: tuple[int, ...], sampler: loop.Sampler, schedule: Schedule
+) -> tuple[jax.stages.Wrapped, jax.stages.Wrapped]:
+    """`loop.start` and `loop.advance` over a mesh. Kept, so that each preview reuses them."""
+
+    def start(rng: Array, indices: Int[Array, " batch"]) -> loop.Trajectory:
+        return loop.start(sampler, example_keys(rng, indices), shape)
+
+    def advance(
+        params: Params, trajectory: loop.Trajectory, timesteps: Int[Array, " steps"]
+    ) -> loop.Trajectory:
+        return loop.advance(denoiser(params), sampler, schedule, trajectory, timesteps)
+
+    return (
+        parallel.on_each_device(mesh, start, (WHOLE, SPLIT), SPLIT),
+        parallel.on_each_device(mesh, advance, (WHOLE, SPLIT, WHOLE), SPLIT),
+    )

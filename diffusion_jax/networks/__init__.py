@@ -1,0 +1,1 @@
+"""The Flax networks. Layer names are part of the checkpoint format."""

@@ -1,0 +1,109 @@
+"""The UNet's layers. Weights are float32; each layer computes in the dtype of its input."""
+
+import zlib
+from typing import Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from diffusion_jax.randomness import Keys, fold_each
+
+Features = Float[Array, "batch height width channels"]
+Embedding = Float[Array, "batch embedding"]
+
+NEAR_ZERO = 1e-10  # initial scale of each block's last layer, so that it starts as the identity
+
+
+def _uniform_fan_average(scale: float) -> nn.initializers.Initializer:
+    return nn.initializers.variance_scaling(scale, "fan_avg", "uniform")
+
+
+def dense(x: Array, features: int, name: str, scale: float = 1.0) -> Array:
+    return nn.Dense(features, dtype=x.dtype, kernel_init=_uniform_fan_average(scale), name=name)(x)
+
+
+def conv(
+    x: Features, features: int, name: str, scale: float = 1.0, stride: Literal[1, 2] = 1
+) -> Features:
+    """3×3. With stride 2, SAME pads an even side right and below, as the paper does."""
+    init = _uniform_fan_average(scale)
+    return nn.Conv(features, (3, 3), stride, "SAME", dtype=x.dtype, kernel_init=init, name=name)(x)
+
+
+def timestep_embedding(time: Float[Array, " batch"], features: int) -> Embedding:
+    """[sin, cos] of t · 10000^(−i / (half − 1)), in float32: bfloat16 cannot tell 999 from 1000."""
+    frequencies = 10_000.0 ** -np.linspace(0, 1, features // 2)
+    angles = time[:, None] * jnp.asarray(frequencies, jnp.float32)
+    return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
+
+
+def upsample(x: Features, height: int, width: int) -> Features:
+    """Nearest neighbour by 2, less the last row or column where the side above was odd."""
+    return x.repeat(2, axis=1).repeat(2, axis=2)[:, :height, :width]
+
+
+def dropout(x: Features, rate: float, keys: Keys) -> Features:
+    keep = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, x.shape[1:]))(keys)
+    return jnp.where(keep, x / (1 - rate), 0)
+
+
+class GroupNorm(nn.Module):
+    """Group normalisation, with float32 statistics.
+
+    It reduces per channel first and per group after, so the large tensor is never reshaped and
+    takes one multiply-add, which fuses with its neighbours.
+    """
+
+    groups: int
+    epsilon: float = 1e-6
+
+    @nn.compact
+    def __call__(self, x: Features) -> Features:
+        batch, channels = x.shape[0], x.shape[-1]
+        scale = self.param("scale", nn.initializers.ones, (channels,), jnp.float32)
+        bias = self.param("bias", nn.initializers.zeros, (channels,), jnp.float32)
+
+        def group_mean(values: Features) -> Float[Array, "batch 1 1 channels"]:
+            per_group = values.mean((1, 2)).reshape(batch, 1, 1, self.groups, -1).mean(-1)
+            return per_group.repeat(channels // self.groups, axis=-1)
+
+        wide = x.astype(jnp.float32)
+        mean = group_mean(wide)
+        variance = jnp.maximum(group_mean(wide**2) - mean**2, 0)
+        gain = scale * jax.lax.rsqrt(variance + self.epsilon)
+        return (wide * gain + (bias - mean * gain)).astype(x.dtype)
+
+
+class ResidualBlock(nn.Module):
+    features: int
+    groups: int
+    dropout_rate: float
+
+    @nn.compact
+    def __call__(self, x: Features, embedding: Embedding, dropout_keys: Keys | None) -> Features:
+        h = conv(nn.silu(GroupNorm(self.groups, name="norm1")(x)), self.features, "conv1")
+        h += dense(nn.silu(embedding), self.features, "time")[:, None, None]
+        h = nn.silu(GroupNorm(self.groups, name="norm2")(h))
+        if dropout_keys is not None and self.dropout_rate:
+            address = np.uint32(zlib.crc32("/".join(self.path).encode()))
+            h = dropout(h, self.dropout_rate, fold_each(dropout_keys, address))
+        h = conv(h, self.features, "conv2", NEAR_ZERO)
+        return h + (x if x.shape[-1] == self.features else dense(x, self.features, "shortcut"))
+
+
+class AttentionBlock(nn.Module):
+    """Self-attention over all positions, with one head."""
+
+    groups: int
+
+    @nn.compact
+    def __call__(self, x: Features) -> Features:
+        batch, channels = x.shape[0], x.shape[-1]
+        h = GroupNorm(self.groups, name="norm")(x).reshape(batch, -1, 1, channels)
+        query, key, value = (dense(h, channels, name) for name in ("query", "key", "value"))
+        h = jax.nn.dot_product_attention(query, key, value)
+        return x + dense(h, channels, "out", NEAR_ZERO).reshape(x.shape)

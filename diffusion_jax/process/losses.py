@@ -1,0 +1,91 @@
+"""Training objectives: each is a weight w_t on ‖ε − ε_θ‖², and a distribution over t."""
+
+from collections.abc import Callable
+from typing import Literal, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
+
+from diffusion_jax.errors import require_one_of
+from diffusion_jax.process.gaussians import (
+    Variance,
+    posterior,
+    q_sample,
+    reverse,
+    reverse_variances,
+)
+from diffusion_jax.process.schedules import Batch, Schedule, Table, Timestep, at
+
+LossKind = Literal["simple", "kl", "v"]
+Timesteps = Literal["uniform", "log_snr_normal"]
+NoisePredictor = Callable[[Batch, Timestep], Batch]
+
+# Of ½ log SNR under "log_snr_normal": EDM's distribution, widened and moved towards more noise.
+HALF_LOG_SNR_MEAN, HALF_LOG_SNR_STD = 0.4, 1.4
+
+
+def kl_weight(
+    schedule: Schedule, t: Timestep, variance: Variance = "beta"
+) -> Float[Array, "*batch"]:
+    """w_t = β_t² / (2 σ_t² α_t (1 − ᾱ_t)), so that L_{t−1} = w_t ‖ε − ε_θ‖² + constant. Eq. 12."""
+    return at(loss_weights(schedule, "kl", variance), t)
+
+
+def kl_term(
+    schedule: Schedule, x0: Batch, x_t: Batch, t: Timestep, eps: Batch, variance: Variance = "beta"
+) -> Batch:
+    """L_{t−1} = KL(q(x_{t−1} | x_t, x_0) ‖ p(x_{t−1} | x_t)), in nats per dimension. Eqs. 5 and 8.
+
+    `eps` is the network's prediction.
+    """
+    p_variance = _positive_variances(schedule, variance)
+    ratio = _positive_variances(schedule, "beta_tilde") / p_variance
+    q_mean, _ = posterior(schedule, x0, x_t, t)
+    p_mean, _ = reverse(schedule, x_t, t, eps)
+    constant = at((ratio - 1 - np.log(ratio)) / 2, t, x_t)
+    return constant + (q_mean - p_mean) ** 2 / at(2 * p_variance, t, x_t)
+
+
+def loss_weights(schedule: Schedule, kind: LossKind, variance: Variance) -> Table:
+    require_one_of("loss", kind, get_args(LossKind))
+    s = schedule.tables
+    match kind:
+        case "simple":  # eq. 14
+            return np.ones_like(s.beta)
+        case "kl":  # eq. 12
+            sigma_squared = _positive_variances(schedule, variance)
+            return s.beta**2 / (2 * sigma_squared * s.alpha * (1 - s.alpha_bar))
+        case "v":  # ‖v − v_θ‖² = ‖ε − ε_θ‖² / ᾱ_t
+            return 1 / s.alpha_bar
+
+
+def denoising_loss(
+    predict_noise: NoisePredictor,
+    schedule: Schedule,
+    weights: Table,
+    x0: Batch,
+    t: Timestep,
+    noise: Batch,
+) -> Float[Array, ""]:
+    """The mean of w_t (ε − ε_θ(√ᾱ_t x_0 + √(1 − ᾱ_t) ε, t))². Algorithm 1."""
+    x_t = q_sample(schedule, x0, t, noise)
+    return jnp.mean(at(weights, t, x_t) * (noise - predict_noise(x_t, t)) ** 2)
+
+
+def draw_timestep(schedule: Schedule, distribution: Timesteps, key: Array) -> Int[Array, ""]:
+    match distribution:
+        case "uniform":
+            return jax.random.randint(key, (), 0, schedule.num_steps)
+        case "log_snr_normal":
+            alpha_bar = schedule.tables.alpha_bar
+            half_log_snr = np.log(alpha_bar / (1 - alpha_bar)) / 2
+            drawn = HALF_LOG_SNR_MEAN + HALF_LOG_SNR_STD * jax.random.normal(key)
+            return jnp.argmin(jnp.abs(drawn - half_log_snr))
+
+
+def _positive_variances(schedule: Schedule, variance: Variance) -> Table:
+    """β̃ is 0 at the first step. There the paper's code takes the second step's β̃, for either σ²."""
+    return np.append(schedule.tables.beta_tilde[1], reverse_variances(schedule, variance)[1:])

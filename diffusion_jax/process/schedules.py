@@ -1,0 +1,141 @@
+"""Noise schedules, and looking their coefficients up by timestep.
+
+Timesteps count from 0 to T − 1, as in the paper's code: our t = 0 is the paper's t = 1.
+"""
+
+import dataclasses
+import functools
+from numbers import Integral
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import ArrayLike, Float, Float64, Int
+
+from diffusion_jax.errors import InputError
+
+Table = Float64[np.ndarray, " steps"]
+Timestep = Int[ArrayLike, "*batch"]  # a scalar, or one per example
+Batch = Float[Array, "batch *shape"]
+
+MAX_STEPS = 100_000
+
+
+class Tables(NamedTuple):
+    """The paper's symbols in float64.
+
+    Equations combine these whole, and only the result is cast: in float32, 1 − ᾱ_0 keeps three
+    digits.
+    """
+
+    beta: Table
+    alpha: Table
+    alpha_bar: Table
+    alpha_bar_prev: Table
+    beta_tilde: Table
+
+
+class Level(NamedTuple):
+    """A noise level, x_t = signal · x_0 + noise · ε, shaped to broadcast against x_t."""
+
+    time: Float[Array, "..."]  # what the network is told
+    signal: Float[Array, "..."]  # √ᾱ_t
+    noise: Float[Array, "..."]  # √(1 − ᾱ_t)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, repr=False)
+class Schedule:
+    """A chain of noise levels. It is a pytree with no leaves, so it stays float64 under `jit`."""
+
+    signal_powers: tuple[float, ...]  # ᾱ at each step
+    times: tuple[int, ...]  # each step's timestep in the chain that the network was trained on
+
+    def __repr__(self) -> str:
+        return f"Schedule({self.num_steps} steps, final ᾱ {self.signal_powers[-1]:.3g})"
+
+    @property
+    def num_steps(self) -> int:
+        return len(self.times)
+
+    @functools.cached_property
+    def tables(self) -> Tables:
+        alpha_bar = np.array(self.signal_powers)
+        alpha_bar_prev = np.append(1.0, alpha_bar[:-1])
+        alpha = alpha_bar / alpha_bar_prev
+        beta = 1 - alpha
+        beta_tilde = beta * (1 - alpha_bar_prev) / (1 - alpha_bar)
+        return Tables(beta, alpha, alpha_bar, alpha_bar_prev, beta_tilde)
+
+    @property
+    def betas(self) -> Float[Array, " steps"]:
+        return jnp.asarray(self.tables.beta)
+
+    @property
+    def alphas_cumprod(self) -> Float[Array, " steps"]:
+        return jnp.asarray(self.tables.alpha_bar)
+
+    def level(self, t: Timestep, like: ArrayLike) -> Level:
+        alpha_bar = self.tables.alpha_bar
+        tables = np.array(self.times), np.sqrt(alpha_bar), np.sqrt(1 - alpha_bar)
+        return Level(*(at(table, t, like) for table in tables))
+
+    def strided(self, steps: int) -> "Schedule":
+        """The shorter chain through `steps` evenly spaced levels, the noisiest among them."""
+        if not isinstance(steps, Integral) or not 1 <= steps <= self.num_steps:
+            raise InputError(
+                f"steps must be a whole number from 1 to {self.num_steps}, not {steps!r}"
+            )
+        kept = np.round(np.arange(1, steps + 1) * self.num_steps / steps).astype(int) - 1
+        return Schedule(
+            tuple(self.signal_powers[t] for t in kept), tuple(self.times[t] for t in kept)
+        )
+
+
+def linear_schedule(
+    num_steps: int = 1000, beta_start: float = 1e-4, beta_end: float = 0.02
+) -> Schedule:
+    """β_t rises linearly from `beta_start` to `beta_end` (Ho et al. 2020, section 4)."""
+    _check_length(num_steps)
+    return _from_betas(np.linspace(beta_start, beta_end, num_steps))
+
+
+def cosine_schedule(num_steps: int = 1000, offset: float = 0.008) -> Schedule:
+    """ᾱ_t ∝ cos²(π/2 · (t/T + s)/(1 + s)), with β_t ≤ 0.999 (Nichol and Dhariwal 2021, eq. 17)."""
+    _check_length(num_steps)
+    curve = np.cos(np.pi / 2 * (np.linspace(0, 1, num_steps + 1) + offset) / (1 + offset)) ** 2
+    return _from_betas(np.minimum(1 - curve[1:] / curve[:-1], 0.999))
+
+
+def at(table: Table, t: Timestep, like: ArrayLike = 0.0) -> Float[Array, "..."]:
+    """`table[t]` in float32 or wider, shaped to broadcast against the batch `like`.
+
+    A timestep outside the table raises if it is concrete, and gives NaN under a trace.
+    """
+    index = t if isinstance(t, jax.core.Tracer) else np.asarray(t)
+    if not jnp.issubdtype(index.dtype, jnp.integer):
+        raise InputError(f"t must be an integer or an array of integers, not {index.dtype}")
+    if isinstance(index, np.ndarray) and np.any((index < 0) | (index >= len(table))):
+        raise InputError(f"t must lie from 0 to {len(table) - 1}, not {index.min()}..{index.max()}")
+    values = jnp.asarray(table, jnp.promote_types(jnp.result_type(like), jnp.float32))
+    picked = values.at[index].get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
+    return picked.reshape(index.shape + (1,) * (jnp.ndim(like) - index.ndim))
+
+
+def _check_length(num_steps: int) -> None:
+    if not isinstance(num_steps, Integral) or not 2 <= num_steps <= MAX_STEPS:
+        raise InputError(f"a schedule has from 2 to {MAX_STEPS:,} steps, not {num_steps!r}")
+
+
+def _from_betas(betas: Table) -> Schedule:
+    if not np.all((betas > 0) & (betas < 1)):
+        raise InputError(
+            f"every β must lie strictly between 0 and 1; these run from {betas.min():g} "
+            f"to {betas.max():g}"
+        )
+    alpha_bar = np.cumprod(1 - betas)
+    if alpha_bar[-1] < np.finfo(np.float32).tiny:
+        raise InputError("this schedule's ᾱ underflows float32; use smaller βs or fewer steps")
+    return Schedule(tuple(alpha_bar.tolist()), tuple(range(len(betas))))

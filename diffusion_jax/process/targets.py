@@ -1,0 +1,24 @@
+"""What a network's output means. This is the only place that tells ε from v."""
+
+from typing import Literal
+
+from diffusion_jax.process.schedules import Batch, Level
+
+# ε is the paper's. v = √ᾱ ε − √(1 − ᾱ) x_0 is from Salimans and Ho 2022.
+Target = Literal["eps", "v"]
+
+
+def to_x0(target: Target, level: Level, x_t: Batch, output: Batch) -> Batch:
+    match target:
+        case "eps":
+            return (x_t - level.noise * output) / level.signal
+        case "v":
+            return level.signal * x_t - level.noise * output
+
+
+def to_noise(target: Target, level: Level, x_t: Batch, output: Batch) -> Batch:
+    match target:
+        case "eps":
+            return output
+        case "v":
+            return level.noise * x_t + level.signal * output

@@ -1,0 +1,1 @@
+"""Training: a state, a pure step, and the host loop around them."""

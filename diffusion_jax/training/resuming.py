@@ -1,0 +1,85 @@
+"""What a checkpoint keeps of a run, and whether a new command may continue it."""
+
+import dataclasses
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax.traverse_util import flatten_dict
+from jax.sharding import Mesh
+
+from diffusion_jax import parallel
+from diffusion_jax.config import Config, parse
+from diffusion_jax.data.cache import Dataset
+from diffusion_jax.errors import InputError
+from diffusion_jax.model import Params
+from diffusion_jax.storage import checkpoints
+from diffusion_jax.training.state import TrainState, new_state
+
+# With another value of one of these, the stored state would mean something else.
+FIXED = ("seed", "data.image_size", "data.channels", "network.", "diffusion.", "train.optimizer")
+FREE_ALL_THE_SAME = ("network.dropout", "network.dtype")
+
+
+def save_state(
+    writer: checkpoints.CheckpointWriter, step: int, state: TrainState, data_digest: str
+) -> None:
+    about = {"config": dataclasses.asdict(state.config), "data_digest": data_digest}
+    writer.save(step, state.config.spec, about, _trees(state))
+
+
+def restore_state(checkpoint: Path, config: Config, mesh: Mesh) -> TrainState:
+    like = jax.eval_shape(lambda: new_state(config, jax.random.key(0)))
+    trees = checkpoints.restore(checkpoint, _trees(like), parallel.replicated(mesh))
+    return TrainState(
+        params=Params(trees["params"], config.spec),
+        ema=Params(trees["ema"], config.spec),
+        config=config,
+        **trees["training"],
+    )
+
+
+def check_config(record: dict[str, Any], config: Config) -> list[str]:
+    """Refuses a config that the checkpoint does not fit, and describes the harmless changes."""
+    old, new = _fields(parse(Config, record["config"], "stored config")), _fields(config)
+    changes = {name: f"{name} from {old[name]!r} to {new[name]!r}" for name in new}
+    changed = [name for name in new if old[name] != new[name]]
+    for name in changed:
+        if name.startswith(FIXED) and name not in FREE_ALL_THE_SAME:
+            raise InputError(
+                f"cannot resume with a change of {changes[name]}; "
+                "set it back, or choose another --workdir"
+            )
+    return [changes[name] for name in changed]
+
+
+def check_data(record: dict[str, Any], config: Config, data_digest: str) -> None:
+    """Data may move, or grow where it is. Other data from elsewhere would train over this model."""
+    source = record["config"]["data"]["source"]
+    if source != config.data.source and record["data_digest"] != data_digest:
+        raise InputError(
+            f"this run was trained on {source!r}, and data.source {config.data.source!r} holds "
+            "other images; set it back, or choose another --workdir"
+        )
+
+
+def digest_of(dataset: Dataset) -> str:
+    """Of 64 images spread over the data: enough to tell one data set from another."""
+    spread = np.linspace(0, len(dataset.images) - 1, 64).astype(int)
+    return hashlib.sha256(dataset.images[spread].tobytes()).hexdigest()
+
+
+def _trees(state: TrainState) -> checkpoints.Trees:
+    rest = ("step", "skipped_in_a_row", "key_data", "opt_state")
+    return {
+        "params": state.params.weights,
+        "ema": state.ema.weights,
+        "training": {name: getattr(state, name) for name in rest},
+    }
+
+
+def _fields(config: Config) -> dict[str, Any]:
+    fields = dict(flatten_dict(dataclasses.asdict(config), sep="."))
+    return fields | {"data.image_size": config.data.shape[:2]}  # so that 32 equals (32, 32)

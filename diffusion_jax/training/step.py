@@ -1,0 +1,78 @@
+"""One training step, as a pure function of one device's share of the batch."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.sharding import Mesh
+from jaxtyping import Float, Int
+
+from diffusion_jax import parallel
+from diffusion_jax.model import Images, Params, Pixels, keyed_loss, to_model_space
+from diffusion_jax.randomness import Keys, example_keys, split_each
+from diffusion_jax.training.optimizers import build_optimizer
+from diffusion_jax.training.state import TrainState
+
+Metrics = dict[str, Array]
+
+
+def train_step(
+    state: TrainState, batch: Pixels | Images, axis_name: str | None = parallel.AXIS
+) -> tuple[TrainState, Metrics]:
+    """Takes one step on uint8 images, or floats in [0, 1].
+
+    Map it over `axis_name` with `pmap` or `shard_map`, or pass None for one device. The metrics
+    are `loss`, `grad_norm` (before clipping) and `skipped_in_a_row`.
+    """
+    config, params = state.config, state.params
+    first = 0 if axis_name is None else jax.lax.axis_index(axis_name) * len(batch)
+    step_key = jax.random.fold_in(jax.random.wrap_key_data(state.key_data), state.step)
+    flip_keys, loss_keys = split_each(example_keys(step_key, first + jnp.arange(len(batch))), 2)
+    x0 = to_model_space(batch)
+    if config.data.flip:
+        x0 = _flip_some(flip_keys, x0)
+
+    if axis_name is not None:
+        # Without this, shard_map's check_vma=True would sum the gradients before our mean.
+        params = jax.lax.pcast(params, axis_name, to="varying")
+    loss, grads = jax.value_and_grad(keyed_loss)(
+        params, loss_keys, x0, config.train.loss, config.train.timesteps, dropout=True
+    )
+    if axis_name is not None:
+        loss, grads = jax.lax.pmean((loss, grads), axis_name)
+
+    grad_norm = optax.tree.norm(grads)
+    finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
+    state = dataclasses.replace(
+        optax.tree.where(finite, _apply_gradients(state, grads), state),
+        step=state.step + 1,
+        skipped_in_a_row=jnp.where(finite, 0, state.skipped_in_a_row + 1),
+    )
+    return state, {"loss": loss, "grad_norm": grad_norm, "skipped_in_a_row": state.skipped_in_a_row}
+
+
+def parallel_train_step(mesh: Mesh) -> jax.stages.Wrapped:
+    """`train_step` on a global batch. The old state's memory is reused for the new one."""
+    return parallel.on_each_device(
+        mesh, train_step, (parallel.WHOLE, parallel.SPLIT), parallel.WHOLE, donate=0
+    )
+
+
+def _flip_some(keys: Keys, images: Images) -> Images:
+    flipped = jax.vmap(jax.random.bernoulli)(keys)
+    return jnp.where(flipped[:, None, None, None], images[:, :, ::-1], images)
+
+
+def _apply_gradients(state: TrainState, grads: Params) -> TrainState:
+    train = state.config.train
+    updates, opt_state = build_optimizer(train).update(grads, state.opt_state, state.params)
+    params = optax.apply_updates(state.params, updates)
+    ema = optax.incremental_update(params, state.ema, _ema_rate(train.ema_decay, state.step))
+    return dataclasses.replace(state, params=params, ema=ema, opt_state=opt_state)
+
+
+def _ema_rate(decay: float, step: Int[Array, ""]) -> Float[Array, ""]:
+    """1 − min(decay, (1 + n) / (10 + n)): the average forgets the untrained weights quickly."""
+    return jnp.maximum(1 - decay, 9 / (10 + step))
