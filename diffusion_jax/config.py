@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
+from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict, FieldReference
 from pydantic import Field, NonNegativeInt, PositiveInt
 
@@ -85,6 +86,11 @@ def default_config() -> ConfigDict:
     fields["data"]["image_size"] = FieldReference(Data.image_size, field_type=object)
     fields["sampling"]["steps"] = FieldReference(Sampling.steps, field_type=int)
     return ConfigDict(fields).lock()
+
+
+def flat_fields(config: Config) -> dict[str, Any]:
+    """Each field by its dotted name."""
+    return dict(flatten_dict(dataclasses.asdict(config), sep="."))
 
 
 def read_config(config: ConfigDict) -> Config:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,6 +20,13 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     if "://" in str(path):
         raise InputError(f"{path} is a URL; only local or mounted folders are supported")
     return Path(path).expanduser().resolve()
+
+
+def require_space(folder: Path, needed: int) -> None:
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise OSError(
+            f"{needed / 1e6:,.0f} MB are needed, and the disk has {free / 1e6:,.0f} MB free"
+        )
 
 
 @contextlib.contextmanager

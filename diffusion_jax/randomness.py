@@ -24,5 +24,5 @@ def split_each(keys: Keys, count: int) -> Key[Array, "count batch"]:
     return jax.vmap(lambda key: jax.random.split(key, count), out_axes=1)(keys)
 
 
-def normal_each(keys: Keys, shape: tuple[int, ...]) -> Float[Array, "batch *shape"]:
+def normal_each(keys: Keys, shape: tuple[int, ...]) -> Float[Array, " batch *shape"]:
     return jax.vmap(lambda key: jax.random.normal(key, shape, "float32"))(keys)

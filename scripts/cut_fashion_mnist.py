@@ -18,7 +18,7 @@ from diffusion_jax.data.sources import BUNDLED_FILE
 PER_CLASS = 600
 
 
-def read_idx(path: Path) -> UInt8[np.ndarray, "examples *shape"]:
+def read_idx(path: Path) -> UInt8[np.ndarray, " examples *shape"]:
     """Four bytes end in the number of axes; then come their big-endian sizes, then the data."""
     raw = gzip.decompress(path.read_bytes())
     shape = np.frombuffer(raw, ">u4", count=raw[3], offset=4)

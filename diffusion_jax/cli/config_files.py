@@ -1,30 +1,32 @@
 """From `--config` and its overrides to a `Config`."""
 
+import difflib
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from absl import flags
-from ml_collections import ConfigDict, config_flags
+from ml_collections import config_flags
 
 import diffusion_jax
-from diffusion_jax.config import Config, read_config
+from diffusion_jax.config import Config, flat_fields, parse
 from diffusion_jax.errors import InputError
 
 
 def load_config(name: str, overrides: Sequence[str]) -> Config:
     path = _find(name)
+    _check_field_names(overrides)
     argv = ["", f"--config={path}", *overrides]
     values = flags.FlagValues()
     config_flags.DEFINE_config_file("config", flag_values=values, sys_argv=argv)
     try:
         _, *stray = values(argv)
-        values.config.to_dict()  # ml_collections holds an OSError back until the first use
+        fields = values.config.to_dict()  # an OSError is held back until this first use
     except Exception as error:  # a config file is the user's program, and can raise anything
         raise InputError(f"bad config or flag: {_cause(error)}") from None
     if stray:
         raise InputError(f"unexpected argument {stray[0]!r}; see --help")
-    assert isinstance(values.config, ConfigDict)
-    return read_config(values.config)
+    return parse(Config, fields, "config")
 
 
 def _find(name: str) -> Path:
@@ -39,7 +41,16 @@ def _find(name: str) -> Path:
     return bundled[name]
 
 
+def _check_field_names(overrides: Sequence[str]) -> None:
+    known = flat_fields(Config())
+    for flag in overrides:
+        if (named := re.match(r"--config\.([\w.]*)", flag)) and named[1] not in known:
+            (nearest,) = difflib.get_close_matches(named[1], known, n=1, cutoff=0)
+            raise InputError(f"the config has no field {named[1]}; did you mean {nearest}?")
+
+
 def _cause(error: Exception) -> str:
-    """ml_collections puts a whole traceback into some messages, with the cause last."""
-    text = str(error.args[0] if isinstance(error, KeyError) else error).strip()
-    return text.splitlines()[-1] if "Traceback" in text else text
+    """ml_collections pads some messages with a whole traceback, and some with a whole config."""
+    text = str(error).replace("\\n", " ").strip("'\n ")
+    text = text.splitlines()[-1] if "Traceback" in text else text
+    return re.sub(r'Other fields present: ".*}"', "", text)

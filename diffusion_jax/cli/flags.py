@@ -35,7 +35,8 @@ def parse_flags(argv: Sequence[str]) -> argparse.Namespace:
     sample.add_argument("--sampler", help="ancestral or ddim; default: the model's")
     sample.add_argument("--steps", type=int, metavar="N", help="default: the model's")
 
-    flags, flags.overrides = parser.parse_known_args(argv)
+    flags, overrides = parser.parse_known_args(argv)
+    flags.overrides = overrides
     if not flags.workdir:
         parser.error("--workdir is empty")
     if flags.mode == "train":

@@ -6,7 +6,6 @@ import hashlib
 import itertools
 import json
 import math
-import shutil
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,7 +17,7 @@ from jaxtyping import UInt8
 
 from diffusion_jax.data.decoding import Picture, Shape, decode
 from diffusion_jax.errors import InputError
-from diffusion_jax.files import cache_folder, replacing
+from diffusion_jax.files import cache_folder, replacing, require_space
 from diffusion_jax.progress import Progress
 
 NamedFile = tuple[str, Path | IO[bytes]]
@@ -84,12 +83,13 @@ class Cache:
             return Dataset(pixels.reshape(-1, *self.shape), tuple(stored["unreadable"]))
 
     def _check_space(self, count: int) -> None:
-        needed, free = count * math.prod(self.shape), shutil.disk_usage(self.folder).free
-        if needed > free:
+        try:
+            require_space(self.folder, count * math.prod(self.shape))
+        except OSError as error:
             raise InputError(
-                f"the decoded images need {needed / 1e9:.1f} GB, and {self.folder.parent} has "
-                f"{free / 1e9:.1f} GB free; set XDG_CACHE_HOME to a folder on a larger disk"
-            )
+                f"the decoded images do not fit in {self.folder.parent} ({error}); "
+                "set XDG_CACHE_HOME to a folder on a larger disk"
+            ) from None
 
     def _decode_all(self, files: Iterable[NamedFile]) -> Iterator[Picture | str]:
         def attempt(named: NamedFile) -> Picture | str:

@@ -37,7 +37,7 @@ def prepare(name: str, split: str, shape: Shape) -> None:
 
 def _image_feature(name: str, builder: tfds.core.DatasetBuilder) -> str:
     features = builder.info.features
-    images = [key for key in features.keys() if isinstance(features[key], tfds.features.Image)]
+    images = [key for key, kind in features.items() if isinstance(kind, tfds.features.Image)]
     if "image" in images:
         return "image"
     if len(images) != 1:

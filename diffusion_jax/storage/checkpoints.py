@@ -14,7 +14,7 @@ from orbax.checkpoint.checkpoint_managers import LatestN
 
 from diffusion_jax.config import parse
 from diffusion_jax.errors import InputError
-from diffusion_jax.files import local_path
+from diffusion_jax.files import local_path, require_space
 from diffusion_jax.model import Params, init_params
 from diffusion_jax.networks.unet import ComputeDtype
 from diffusion_jax.spec import Spec
@@ -45,6 +45,9 @@ class CheckpointWriter:
         arrays = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
         items = ocp.args.Composite(record=ocp.args.JsonSave(record), **arrays)
         with self._saving():
+            self._manager.wait_until_finished()
+            # Asked first, because Orbax answers a full disk with a traceback for every array.
+            require_space(self._folder, sum(leaf.nbytes for leaf in jax.tree.leaves(trees)))
             self._manager.save(step, args=items, force=True)
 
     def close(self) -> None:

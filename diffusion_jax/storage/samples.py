@@ -57,12 +57,14 @@ def _write_grid(path: Path, shape: SamplesShape, batches: Iterable[HostPixels]) 
 
 def _write_npz(path: Path, shape: SamplesShape, batches: Iterable[HostPixels]) -> None:
     """`np.savez` would need all the samples in memory at once."""
-    with zipfile.ZipFile(path, "w") as archive:
-        with archive.open("samples.npy", "w", force_zip64=True) as file:
-            header = {"descr": "|u1", "fortran_order": False, "shape": shape}
-            np.lib.format.write_array_header_1_0(file, header)
-            for batch in batches:
-                file.write(batch.tobytes())
+    with (
+        zipfile.ZipFile(path, "w") as archive,
+        archive.open("samples.npy", "w", force_zip64=True) as file,
+    ):
+        header = {"descr": "|u1", "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(file, header)
+        for batch in batches:
+            file.write(batch.tobytes())
 
 
 def _write_folder(folder: Path, shape: SamplesShape, batches: Iterable[HostPixels]) -> None:

@@ -35,7 +35,7 @@ class Monitor:
 
     def add(self, dispatched: Dispatched) -> None:
         self._running.append(dispatched)
-        while self._running and self._running[0].metrics["loss"].is_ready():
+        while self._running and self._running[0].metrics["loss"].is_ready():  # type: ignore[attr-defined]
             self._read_oldest()
 
     def catch_up(self) -> None:

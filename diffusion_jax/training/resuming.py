@@ -7,11 +7,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 
 from diffusion_jax import parallel
-from diffusion_jax.config import Config, parse
+from diffusion_jax.config import Config, flat_fields, parse
 from diffusion_jax.data.cache import Dataset
 from diffusion_jax.errors import InputError
 from diffusion_jax.model import Params
@@ -81,5 +80,6 @@ def _trees(state: TrainState) -> checkpoints.Trees:
 
 
 def _fields(config: Config) -> dict[str, Any]:
-    fields = dict(flatten_dict(dataclasses.asdict(config), sep="."))
-    return fields | {"data.image_size": config.data.shape[:2]}  # so that 32 equals (32, 32)
+    return flat_fields(config) | {
+        "data.image_size": config.data.shape[:2]
+    }  # so that 32 equals (32, 32)

@@ -81,17 +81,19 @@ def _take_steps(mesh: Mesh, state: TrainState, dataset: Dataset, workdir: Path, 
             monitor.add(Dispatched(step, metrics, input_wait))
 
             last, stopping = step == settings.steps, bool(signals)
-            save = last or stopping or step % settings.checkpoint_every == 0
-            preview = last or step % settings.preview_every == 0
-            if save or preview:
-                monitor.catch_up()
-                if save:
-                    resuming.save_state(writer, step, state, data_digest)
-                if stopping:
-                    raise Interrupted(signals[0], step)
-                if preview:
-                    logs.write_picture(step, _preview(mesh, state, workdir, step))
-                monitor.restart_clock()
+            save = step % settings.checkpoint_every == 0
+            preview = step % settings.preview_every == 0
+            if not (last or stopping or save or preview):
+                continue
+            monitor.catch_up()
+            # A run that is skipping steps may have diverged: it must not push out good checkpoints.
+            if last or stopping or (save and not state.skipped_in_a_row):
+                resuming.save_state(writer, step, state, data_digest)
+            if stopping:
+                raise Interrupted(signals[0], step)
+            if last or preview:
+                logs.write_picture(step, _preview(mesh, state, workdir, step))
+            monitor.restart_clock()
 
 
 def _open_data(config: Config, workdir: Path) -> Dataset:
@@ -102,9 +104,8 @@ def _open_data(config: Config, workdir: Path) -> Dataset:
             "choose another --workdir"
         )
     dataset = open_source(data.source, data.split, data.shape)
-    say(
-        f"Data: {len(dataset.images):,} images of {'×'.join(map(str, data.shape))} from {data.source}"
-    )
+    shape = "×".join(map(str, data.shape))
+    say(f"Data: {len(dataset.images):,} images of {shape} from {data.source}")
     if dataset.unreadable:
         listing = workdir / "unreadable.txt"
         listing.write_text("\n".join(dataset.unreadable) + "\n", "utf-8", "backslashreplace")

@@ -1,0 +1,54 @@
+import os
+import re
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+
+import hypothesis
+import jax
+import pytest
+from helpers import tiny_config, with_random_weights, write_images
+
+import diffusion_jax as dj
+from diffusion_jax.cli import main
+
+jax.config.update("jax_num_cpu_devices", 4)
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=25, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_caches(tmp_path_factory):
+    """Keeps the tests out of the user's caches, and lets them share compiled programs."""
+    cache = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(cache))
+        jax.config.update("jax_compilation_cache_dir", str(cache / "diffusion_jax" / "compiled"))
+        yield
+
+
+@pytest.fixture(scope="session")
+def params():
+    return with_random_weights(dj.init(tiny_config(), jax.random.key(0)))
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    return write_images(tmp_path_factory.mktemp("photos"), 20)
+
+
+@pytest.fixture
+def refused(capfd, caplog):
+    """Runs a command that must fail in one line before any model compiles. Gives the line."""
+
+    def run(flags):
+        with jax.log_compiles():
+            assert main(flags) == 1
+        assert not re.search(r"Compiling jit\((new_state|train_step|advance)", caplog.text)
+        logs = ("WARNING:", "Finished ")  # log_compiles' own
+        (line,) = [s for s in capfd.readouterr().err.splitlines() if not s.startswith(logs)]
+        assert line.startswith("error: ") and len(line) < 500
+        return line
+
+    return run

@@ -1,0 +1,73 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import tiny
+from PIL import Image
+
+ROOT = Path(__file__).parent.parent
+
+
+def tiny_config(**changes):
+    """`train__steps=3` sets `train.steps`."""
+    config = tiny.get_config()
+    config.update_from_flattened_dict({k.replace("__", "."): v for k, v in changes.items()})
+    return config
+
+
+def with_random_weights(params):
+    """An untrained network's output is nearly zero, which would hide most faults."""
+    rng = np.random.default_rng(0)
+    return jax.tree.map(lambda w: np.asarray(w) + rng.normal(0, 0.05, w.shape).astype("f4"), params)
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def pixels(seed, *shape):
+    return np.random.default_rng(seed).integers(0, 256, shape, np.uint8)
+
+
+def write_images(folder, count, seed=0):
+    folder.mkdir(exist_ok=True)
+    for index, image in enumerate(pixels(seed, count, 8, 8, 3)):
+        Image.fromarray(image).save(folder / f"{index:03}.png")
+    return folder
+
+
+def flat(tree):
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+
+
+def relative_error(tree, reference):
+    return np.linalg.norm(flat(tree) - flat(reference)) / np.linalg.norm(flat(reference))
+
+
+def train_flags(workdir, source, *more):
+    return [
+        f"--config={tiny.__file__}",
+        f"--workdir={workdir}",
+        f"--config.data.source={source}",
+        *more,
+    ]
+
+
+def start_main(flags, **options):
+    """`python main.py` in a process of its own, which has one device."""
+    command = [sys.executable, str(ROOT / "main.py"), *flags]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, text=True, env=os.environ, **pipes, **options)
+
+
+def logged(workdir):
+    return [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {path: path.read_bytes() for path in files}

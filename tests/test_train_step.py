@@ -1,0 +1,156 @@
+import dataclasses
+import re
+
+import jax
+import numpy as np
+import optax
+import pytest
+from helpers import flat, pixels, relative_error, tiny_config, with_random_weights
+from jax.sharding import AbstractMesh, NamedSharding
+
+import diffusion_jax as dj
+from diffusion_jax import parallel
+from diffusion_jax.cli.config_files import load_config
+from diffusion_jax.generation import sampling_programs
+from diffusion_jax.parallel import SPLIT, WHOLE
+from diffusion_jax.training.state import new_state
+from diffusion_jax.training.step import _flip_some, parallel_train_step
+
+BATCH = pixels(0, 8, 8, 8, 3)
+one_device = jax.jit(lambda state, batch: dj.train_step(state, batch, axis_name=None))
+
+
+@pytest.fixture(scope="module")
+def state():
+    state = dj.init_state(tiny_config(train__clip_norm=0.5), jax.random.key(0))
+    return jax.device_get(dataclasses.replace(state, params=with_random_weights(state.params)))
+
+
+def first_moment(state):
+    """After one step it is a tenth of the clipped gradient."""
+    return optax.tree.get(state.opt_state, "mu")
+
+
+@pytest.mark.parametrize("way", ["pmap", "trainer", "checked shard_map"])
+def test_four_devices_give_one_devices_gradient(state, way):
+    mesh = parallel.local_mesh()
+    if way == "pmap":
+        step = jax.pmap(dj.train_step, "batch", in_axes=(None, 0), out_axes=None)
+        after, metrics = step(state, BATCH.reshape(4, 2, 8, 8, 3))
+    elif way == "trainer":
+        after, metrics = parallel_train_step(mesh)(state, BATCH)
+    else:
+        step = jax.shard_map(dj.train_step, mesh=mesh, in_specs=(WHOLE, SPLIT), out_specs=WHOLE)
+        after, metrics = jax.jit(step)(state, BATCH)
+    expected, expected_metrics = one_device(state, BATCH)
+    for name in ("loss", "grad_norm"):
+        assert metrics[name] == pytest.approx(expected_metrics[name].item(), rel=1e-5)
+    assert relative_error(first_moment(after), first_moment(expected)) < 1e-5
+
+
+def test_the_gradient_is_clipped_and_its_norm_reported_unclipped(state):
+    after, metrics = one_device(state, BATCH)
+    assert metrics["grad_norm"] > 0.55
+    assert 10 * np.linalg.norm(flat(first_moment(after))) == pytest.approx(0.5, rel=1e-4)
+
+
+def test_the_rate_warms_up(state):
+    # Adam's first update has the size of the rate; warmup_steps is 4.
+    moved = flat(one_device(state, BATCH)[0].params) - flat(state.params)
+    assert np.median(np.abs(moved)) == pytest.approx(1e-3 / 4, rel=0.01)
+
+
+@pytest.mark.parametrize(("step", "decay"), [(0, 0.1), (500, 501 / 510), (10**6, 0.9999)])
+def test_the_ema_decay_warms_up(state, step, decay):
+    zeros = jax.tree.map(np.zeros_like, state.ema)
+    after, _ = one_device(dataclasses.replace(state, step=np.int32(step), ema=zeros), BATCH)
+    np.testing.assert_allclose(flat(after.ema), (1 - decay) * flat(after.params), rtol=1e-5)
+
+
+def test_each_step_has_new_noise(state):
+    later = dataclasses.replace(state, step=np.int32(1))
+    assert one_device(state, BATCH)[1]["loss"] != one_device(later, BATCH)[1]["loss"]
+
+
+def test_floats_are_read_as_pixels_and_a_nan_changes_nothing_but_the_counters(state):
+    floats = BATCH / np.float32(255)
+    assert one_device(state, floats)[1]["loss"] == pytest.approx(
+        one_device(state, BATCH)[1]["loss"].item(), rel=1e-5
+    )
+    before, _ = one_device(state, floats)
+    after, metrics = one_device(before, np.where(floats > 0.99, np.nan, floats))
+    for part in ("params", "ema", "opt_state"):
+        np.testing.assert_array_equal(flat(getattr(after, part)), flat(getattr(before, part)))
+    assert (after.step, metrics["skipped_in_a_row"]) == (2, 1)
+    assert one_device(after, floats)[1]["skipped_in_a_row"] == 0
+
+
+def test_half_the_images_are_mirrored_left_to_right():
+    image = pixels(0, 4, 4, 3)
+    out = _flip_some(jax.random.split(jax.random.key(0), 1000), np.stack([image] * 1000))
+    mirrored, same = ((out == x).all((1, 2, 3)) for x in (np.fliplr(image), image))
+    assert (mirrored ^ same).all() and 450 < mirrored.sum() < 550
+
+
+RECIPES = {
+    "paper": {"network__channels": 16},
+    "quickstart": {
+        "diffusion__prediction": "v",
+        "train__loss": "v",
+        "train__timesteps": "log_snr_normal",
+        "train__optimizer": "muon",
+    },
+}
+
+
+@pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
+def test_a_small_model_learns_a_picture_in_its_colours(recipe):
+    picture = np.empty((8, 8, 3), np.uint8)
+    picture[:4], picture[4:] = (230, 120, 30), (120, 40, 60)
+    config = tiny_config(train__learning_rate=1e-2, network__dropout=0.0, **recipe)
+    state, batch = dj.init_state(config, jax.random.key(0)), np.stack([picture] * 16)
+    for _ in range(600):
+        state, _ = one_device(state, batch)
+    samples = dj.sample(state.ema, jax.random.key(0), 32, sampler="ddim", steps=20)
+    errors = np.asarray(samples) - picture / 255
+    assert np.abs(errors.mean((0, 1, 2))).max() < 0.05
+    assert np.abs(errors).mean() < 0.1
+
+
+def test_the_kl_loss_can_be_trained():
+    state = dj.init_state(tiny_config(train__loss="kl"), jax.random.key(0))
+    loss = jax.jit(dj.loss, static_argnames="kind")
+    x0, batch = np.zeros((256, 8, 8, 3), np.float32), np.full((16, 8, 8, 3), 128, np.uint8)
+    untrained = loss(state.params, jax.random.key(1), x0, kind="kl")
+    for _ in range(200):
+        state, metrics = one_device(state, batch)
+    assert metrics["loss"] < 0.02  # L_simple's scale is a hundred times the KL loss's
+    assert loss(state.params, jax.random.key(1), x0, kind="kl") < untrained / 2
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+def test_the_papers_step_and_sampler_lower_for_eight_accelerators(platform):
+    config = load_config("cifar10", ["--config.network.dtype=bfloat16"])
+    mesh, spec = AbstractMesh((8,), ("batch",)), config.spec
+
+    def placed(tree, layout):
+        sharding = NamedSharding(mesh, layout)
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree
+        )
+
+    state = placed(jax.eval_shape(lambda: new_state(config, jax.random.key(0))), WHOLE)
+    start, advance = sampling_programs(mesh, spec.shape, *spec.plan())
+    trajectory = jax.eval_shape(start, jax.random.key(0), np.arange(128))
+    programs = [
+        (parallel_train_step(mesh), state, placed(pixels(0, 128, 32, 32, 3), SPLIT)),
+        (advance, state.ema, placed(trajectory, SPLIT), placed(np.arange(10, dtype="i4"), WHOLE)),
+    ]
+    modules = []
+    for program, *arguments in programs:
+        exported = jax.export.export(program, platforms=[platform])(*arguments)
+        assert exported.nr_devices == 8
+        modules.append(exported.mlir_module())
+        results = re.findall(r"stablehlo\.convolution.*-> tensor<.*x(\w+)>", modules[-1])
+        assert set(results) == {"bf16"}
+    assert "all_reduce" in modules[0] and "all_reduce" not in modules[1]

@@ -1,0 +1,187 @@
+"""Whole runs, through the command line."""
+
+import json
+import logging
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from helpers import (
+    ROOT,
+    contents,
+    flat,
+    logged,
+    relative_error,
+    start_main,
+    train_flags,
+    write_images,
+)
+from PIL import Image
+from tensorboard.compat.proto.event_pb2 import Event
+
+import diffusion_jax as dj
+from diffusion_jax.cli import main
+from diffusion_jax.training.workdir import claim
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, photos):
+    workdir = tmp_path_factory.mktemp("finished")
+    every = ["--config.train.checkpoint_every=4", "--config.train.preview_every=10"]
+    assert main(train_flags(workdir, photos, *every)) == 0
+    return workdir
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "copy")
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def events(workdir):
+    """A record is its length in 8 bytes, a checksum in 4, the event, and another checksum."""
+    (data,) = (path.read_bytes() for path in workdir.glob("events.out.tfevents.*"))
+    while data:
+        end = 12 + int.from_bytes(data[:8], "little")
+        yield Event.FromString(data[12:end])
+        data = data[end + 4 :]
+
+
+def test_a_run_leaves_its_config_logs_previews_and_newest_checkpoints(finished):
+    assert json.loads((finished / "config.json").read_text())["train"]["steps"] == 20
+    assert names(finished / "checkpoints") == ["12", "16", "20"]
+    assert names(finished / "samples") == ["step_0000010.png", "step_0000020.png"]
+    assert Image.open(finished / "samples" / "step_0000020.png").size == (22, 22)
+    losses = {line["step"]: line["loss"] for line in logged(finished) if line["grad_norm"] > 0}
+    assert losses.keys() >= {1, 5, 10, 15, 20} and losses[20] < losses[1]
+    board = {(v.tag, event.step): v for event in events(finished) for v in event.summary.value}
+    assert board["loss", 20].simple_value == pytest.approx(losses[20])
+    assert board["samples", 10].image.width == 22
+
+
+def test_stopping_after_7_steps_and_resuming_is_bit_for_bit(finished, photos, tmp_path, capsys):
+    assert main(train_flags(tmp_path, photos, "--config.train.steps=7")) == 0
+    assert main(train_flags(tmp_path, photos)) == 0
+    assert "Resuming from step 7; changed train.steps from 7 to 20" in capsys.readouterr().out
+    np.testing.assert_array_equal(flat(dj.load(tmp_path)), flat(dj.load(finished)))
+
+
+def test_a_kill_in_mid_save_costs_only_the_steps_since_the_last(finished, copy, photos):
+    (copy / "checkpoints/20").rename(copy / "checkpoints/20.orbax-checkpoint-tmp")
+    with (copy / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 2')
+    assert main(train_flags(copy, shutil.copytree(photos, copy.parent / "moved"))) == 0
+    np.testing.assert_array_equal(flat(dj.load(copy)), flat(dj.load(finished)))
+    steps = [line["step"] for line in logged(copy)]
+    assert steps == sorted(set(steps)) and steps[-1] == 20
+
+
+def test_one_device_gives_four_devices_result_and_a_command_that_works(finished, photos, tmp_path):
+    out, err = start_main(train_flags("my run", photos), cwd=tmp_path).communicate()
+    assert "Devices: 1 × cpu" in out and "Step 20/20" in out and "\r" not in out, err
+    one, four = logged(tmp_path / "my run")[0], logged(finished)[0]
+    assert one["grad_norm"] == pytest.approx(four["grad_norm"], rel=1e-5)
+    assert relative_error(dj.load(tmp_path / "my run"), dj.load(finished)) < 1e-3
+    subprocess.run(shlex.split(out.splitlines()[-1]), cwd=tmp_path, check=True)
+    assert Image.open(tmp_path / "my run" / "more.png").size == (82, 82)
+
+
+def test_sigterm_saves_and_another_device_count_resumes(photos, tmp_path):
+    process = start_main(train_flags(tmp_path, photos, "--config.train.steps=100000"))
+    next(line for line in process.stdout if line.startswith("Step 5/"))
+    process.terminate()
+    out, _ = process.communicate()
+    (step,) = map(int, names(tmp_path / "checkpoints"))
+    assert process.returncode == 128 + signal.SIGTERM and f"saved at step {step:,}" in out
+    assert main(train_flags(tmp_path, photos, f"--config.train.steps={step + 2}")) == 0
+    assert [line["step"] for line in logged(tmp_path)][-3:] == [step, step + 1, step + 2]
+
+
+def test_a_failed_save_is_an_error_and_keeps_the_older_checkpoints(finished, copy, photos):
+    program = (
+        "import resource, sys; from diffusion_jax.cli import main;"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000)); sys.exit(main())"
+    )
+    flags = train_flags(
+        copy, photos, "--config.train.steps=22", "--config.train.keep_checkpoints=1"
+    )
+    result = subprocess.run(
+        [sys.executable, "-c", program, *flags], cwd=ROOT, capture_output=True, text=True
+    )
+    assert result.returncode == 1 and "could not be saved" in result.stderr
+    np.testing.assert_array_equal(flat(dj.load(copy)), flat(dj.load(finished)))
+
+
+def test_a_full_disk_gets_one_line(copy, photos, monkeypatch, capsys):
+    full = shutil.disk_usage(copy)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: full)
+    assert main(train_flags(copy, photos, "--config.train.steps=21")) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "make room" in line and names(copy / "checkpoints") == ["12", "16", "20"]
+
+
+def test_a_finished_run_says_so_and_changes_nothing(copy, photos, capsys):
+    before = contents(copy)
+    assert main(train_flags(copy, photos)) == 0
+    assert "done, at step 20" in capsys.readouterr().out and contents(copy) == before
+
+
+def test_each_program_is_compiled_once_a_run(photos, tmp_path, caplog):
+    jax.clear_caches()
+    with jax.log_compiles(), caplog.at_level(logging.WARNING):
+        assert main(train_flags(tmp_path, photos, "--config.train.preview_every=5")) == 0
+    for program in ("train_step", "advance"):
+        assert caplog.text.count(f"Compiling jit({program})") == 1
+
+
+def test_divergence_is_logged_ends_the_run_and_saves_nothing(photos, tmp_path, capsys):
+    flags = ["--config.train.learning_rate=1e30", "--config.train.steps=100"]
+    assert main(train_flags(tmp_path, photos, *flags, "--config.train.checkpoint_every=10")) == 1
+    out, err = capsys.readouterr()
+    assert "Step 2 was skipped" in out and "diverged" in err
+    assert sum(line["skipped"] for line in logged(tmp_path)) == 20
+    assert names(tmp_path / "checkpoints") == []
+
+
+def test_unreadable_files_are_named_before_training(tmp_path, capsys):
+    (write_images(tmp_path / "photos", 3) / "cut.jpg").write_bytes(b"\xff\xd8\xff")
+    assert main(train_flags(tmp_path / "run", tmp_path / "photos", "--config.train.steps=1")) == 0
+    out = capsys.readouterr().out
+    assert out.index("cut.jpg") < out.index("Compiling")
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [
+        ("--config.network.channels=16", "network.channels from 8 to 16"),
+        ("--config.diffusion.schedule=cosine", "diffusion.schedule"),
+        ("--config.data.image_size=16", "data.image_size"),
+        ("--config.train.optimizer=muon", "train.optimizer"),
+        ("--config.seed=1", "seed"),
+        ("--config.data.source=bundled:fashion_mnist", "other images"),
+    ],
+)
+def test_resuming_as_another_model_is_refused(copy, photos, refused, flag, cause):
+    before = contents(copy)
+    assert cause in refused(train_flags(copy, photos, "--config.train.steps=30", flag))
+    assert contents(copy) == before
+
+
+def test_a_second_run_cannot_use_the_workdir(copy, photos, refused):
+    with claim(copy):
+        assert "another run" in refused(train_flags(copy, photos))
+
+
+def test_a_damaged_checkpoint_is_named_and_not_trained_over(copy, photos, refused):
+    shutil.rmtree(copy / "checkpoints/20/ema")
+    before = contents(copy)
+    assert "20 cannot be read" in refused(train_flags(copy, photos, "--config.train.steps=30"))
+    assert contents(copy) == before
