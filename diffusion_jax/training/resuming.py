@@ -17,10 +17,6 @@ from diffusion_jax.model import Params
 from diffusion_jax.storage import checkpoints
 from diffusion_jax.training.state import TrainState, new_state
 
-# With another value of one of these, the stored state would mean something else.
-FIXED = ("seed", "data.image_size", "data.channels", "network.", "diffusion.", "train.optimizer")
-FREE_ALL_THE_SAME = ("network.dropout", "network.dtype")
-
 
 def save_state(
     writer: checkpoints.CheckpointWriter, step: int, state: TrainState, data_digest: str
@@ -40,13 +36,26 @@ def restore_state(checkpoint: Path, config: Config, mesh: Mesh) -> TrainState:
     )
 
 
+def is_fixed(field: str) -> bool:
+    """Whether, with another value of this field, the stored state would mean something else."""
+    fixed = (
+        "seed",
+        "data.image_size",
+        "data.channels",
+        "network.",
+        "diffusion.",
+        "train.optimizer",
+    )
+    return field.startswith(fixed) and field not in ("network.dropout", "network.dtype")
+
+
 def check_config(record: dict[str, Any], config: Config) -> list[str]:
     """Refuses a config that the checkpoint does not fit, and describes the harmless changes."""
     old, new = _fields(parse(Config, record["config"], "stored config")), _fields(config)
     changes = {name: f"{name} from {old[name]!r} to {new[name]!r}" for name in new}
     changed = [name for name in new if old[name] != new[name]]
     for name in changed:
-        if name.startswith(FIXED) and name not in FREE_ALL_THE_SAME:
+        if is_fixed(name):
             raise InputError(
                 f"cannot resume with a change of {changes[name]}; "
                 "set it back, or choose another --workdir"
