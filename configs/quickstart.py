@@ -16,23 +16,25 @@ def get_config() -> ConfigDict:
     config.data.channels = 1
     config.data.flip = False  # its shoes all point one way
     config.network.channels = 16
-    config.network.multipliers = (1, 2, 4)
+    config.network.multipliers = (1, 2, 2)
     config.network.blocks = 1
     config.network.attention_levels = ()
     config.network.groups = 4
     config.network.dropout = 0.0
     config.diffusion.prediction = "v"
-    config.sampling.sampler = "ddim"
-    config.sampling.steps = 20
-    config.train.steps = 500
+    # Fresh noise at each step mends a young model's mistakes, where DDIM carries them along.
+    config.sampling.sampler = config.train.preview_sampler = "ancestral"
+    config.sampling.steps = config.train.preview_steps = 30
+    config.sampling.variance = "beta_tilde"
+    config.train.steps = 700
     config.train.batch_size = 32
     config.train.loss = "v"
     config.train.timesteps = "log_snr_normal"
     config.train.optimizer = "muon"
-    config.train.learning_rate = 3e-3
+    config.train.learning_rate = 8e-3
     config.train.warmup_steps = 50
     config.train.log_every = 50
-    config.train.checkpoint_every = 250
-    config.train.preview_every = 250
+    config.train.checkpoint_every = 350
+    config.train.preview_every = 350
     config.train.preview_samples = 64
     return config

@@ -12,7 +12,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from diffusion_jax.errors import InputError
 from diffusion_jax.networks.unet import Architecture
 from diffusion_jax.process.losses import LossKind, Timesteps
-from diffusion_jax.spec import Diffusion, Sampling, Spec
+from diffusion_jax.spec import Diffusion, SamplerName, Sampling, Spec
 
 T = TypeVar("T")
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -52,6 +52,7 @@ class Train:
     keep_checkpoints: PositiveInt = 3
     preview_every: PositiveInt = 5_000
     preview_samples: Annotated[int, Field(gt=0, le=1024)] = 16
+    preview_sampler: SamplerName = "ddim"
     preview_steps: PositiveInt = 20
 
 

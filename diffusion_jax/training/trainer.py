@@ -127,7 +127,8 @@ def _preview(mesh: Mesh, state: TrainState, workdir: Path, step: int) -> Path:
     """The EMA weights, from the same noise each time, so that grids can be compared."""
     config, spec = state.config, state.ema.spec
     count, path = config.train.preview_samples, _preview_path(workdir, step)
-    plan = spec.plan("ddim", min(config.train.preview_steps, spec.diffusion.steps))
+    steps = min(config.train.preview_steps, spec.diffusion.steps)
+    plan = spec.plan(config.train.preview_sampler, steps)
     images = generate(mesh, state.ema, jax.random.key(config.seed), count, *plan)
     write_samples(path, (count, *spec.shape), map(to_pixels, images))
     return path
