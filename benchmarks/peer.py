@@ -106,7 +106,7 @@ def _sampling(
     # The scheduler reads its timestep on the host and the network on the device: neither waits.
     t = 500
     t_on_device = torch.tensor([t], device=x.device)
-    unet.eval().to(dtype)
+    torch.nn.Module.to(unet.eval(), dtype)  # diffusers' own `to` warns of nothing
 
     @torch.inference_mode()
     def call() -> torch.Tensor:

@@ -85,7 +85,7 @@ def default_config() -> ConfigDict:
     fields = dataclasses.asdict(Config())
     # A ConfigDict fixes each field's type from its first value, which is too narrow for these two.
     fields["data"]["image_size"] = FieldReference(Data.image_size, field_type=object)
-    fields["sampling"]["steps"] = FieldReference(Sampling.steps, field_type=int)
+    fields["sampling"]["steps"] = FieldReference(Sampling.steps, field_type=object)
     return ConfigDict(fields).lock()
 
 
@@ -103,7 +103,7 @@ def parse(cls: type[T], fields: Mapping[str, Any], name: str) -> T:
     try:
         return pydantic.TypeAdapter(cls).validate_python(fields, extra="forbid")
     except pydantic.ValidationError as errors:
-        error = errors.errors()[0]
+        error = max(errors.errors(), key=lambda error: len(error["loc"]))  # the most exact
         field = ".".join([name, *(part for part in map(str, error["loc"]) if part.isidentifier())])
         if error["type"] == "value_error":
             raise InputError(f"{field}: {error['ctx']['error']}") from None

@@ -57,7 +57,7 @@ def predict_noise(
     params: Params, x_t: Images, t: Timestep, *, dropout_keys: Keys | None = None
 ) -> Images:
     """ε_θ(x_t, t), whatever the network was trained to predict."""
-    _check_shape(params.spec, "x_t", x_t)
+    _check_batch(params.spec, "x_t", x_t)
     if jnp.shape(t) not in ((), (1,), x_t.shape[:1]):
         raise InputError(f"t must be a scalar or have shape ({len(x_t)},), not {jnp.shape(t)}")
     level = params.spec.schedule.level(t, x_t)
@@ -81,7 +81,7 @@ def loss(
 
     `x0` is in the model's space, [−1, 1].
     """
-    _check_shape(params.spec, "x0", x0)
+    _check_batch(params.spec, "x0", x0)
     return keyed_loss(params, example_keys(rng, jnp.arange(len(x0))), x0, kind, "uniform", dropout)
 
 
@@ -125,7 +125,7 @@ def sample(
       noise: x_T, in place of drawing it.
     """
     if noise is not None:
-        _check_shape(params.spec, "noise", noise)
+        _check_batch(params.spec, "noise", noise)
         if num_samples not in (None, len(noise)):
             raise InputError(f"num_samples is {num_samples}, but noise holds {len(noise)}")
         num_samples, noise = len(noise), jnp.asarray(noise, jnp.float32)
@@ -155,7 +155,9 @@ def _network(params: Params, x_t: Images, level: Level, dropout_keys: Keys | Non
     return jnp.asarray(output)
 
 
-def _check_shape(spec: Spec, name: str, images: Images) -> None:
+def _check_batch(spec: Spec, name: str, images: Images) -> None:
     if jnp.shape(images)[1:] != spec.shape:
         expected = ", ".join(map(str, spec.shape))
         raise InputError(f"{name} must have shape (batch, {expected}), not {jnp.shape(images)}")
+    if not jnp.issubdtype(images.dtype, jnp.floating):
+        raise InputError(f"{name} must hold floats, with images in [−1, 1], not {images.dtype}")

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from diffusion_jax.errors import InputError
 
@@ -14,9 +14,9 @@ WHOLE = PartitionSpec()  # every device holds all of it
 SPLIT = PartitionSpec(AXIS)  # each device holds its share of the first axis
 
 
-def local_mesh() -> Mesh:
-    # Not jax.make_mesh: its explicit axes cannot index a table by timestep.
-    return Mesh(np.array(jax.local_devices()), (AXIS,))
+def local_mesh(count: int | None = None) -> Mesh:
+    # Explicit axes, which jax.make_mesh gives, cannot index a table by timestep.
+    return Mesh(np.array(jax.local_devices()[:count]), (AXIS,), (AxisType.Auto,))
 
 
 def describe(mesh: Mesh) -> str:

@@ -1,5 +1,6 @@
 """Progress on standard output, which leaves standard error to errors."""
 
+import os
 import sys
 import time
 
@@ -48,6 +49,9 @@ class Progress:
 
 
 def say(line: str) -> None:
-    """Prints above any bar."""
-    tqdm.write(line, file=sys.stdout)
-    sys.stdout.flush()
+    """Prints above any bar. Losing the reader, as when Ctrl-C ends a `tee`, must not lose a run."""
+    try:
+        tqdm.write(line, file=sys.stdout)
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

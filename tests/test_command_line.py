@@ -16,6 +16,7 @@ from PIL import Image
 import diffusion_jax as dj
 from diffusion_jax.cli import main
 from diffusion_jax.cli.config_files import load_config
+from diffusion_jax.cli.flags import parse_flags
 from diffusion_jax.progress import Progress
 from diffusion_jax.storage.checkpoints import CheckpointWriter
 from diffusion_jax.storage.samples import write_samples
@@ -80,6 +81,7 @@ def test_nan_samples_are_an_error_and_the_old_file_stays(params, tmp_path, capsy
     ("flag", "cause"),
     [
         ("--workdir=nowhere", "no checkpoint"),
+        ("--model=other", "either"),
         ("--sampler=euler", "ancestral, ddim"),
         ("--steps=0", "from 1 to 1000"),
         ("--num_samples=0", "at least 1"),
@@ -123,7 +125,10 @@ def test_bad_sampling_flags(model, tmp_path, monkeypatch, refused, flag, cause):
         ("--workdir=mine", "not from a run"),
         ("--workdir=gs://bucket/run", "URL"),
         ("--steps=5", "--mode=sample"),
-        ("--workdri=x", "workdri"),
+        ("--model=old", "--mode=sample"),
+        ("--workdir=", "empty"),
+        ("--config.data.image_size=(8,0)", "greater than 0"),
+        ("--workdri=x", "'workdri'"),
         ("stray", "stray"),
     ],
 )
@@ -137,6 +142,11 @@ def test_bad_training_flags(photos, tmp_path, monkeypatch, refused, flag, cause)
     before = contents(tmp_path)
     assert cause in refused(train_flags("run", photos, flag))
     assert contents(tmp_path) == before
+
+
+def test_a_preview_too_large_to_write_is_refused_before_training(photos, tmp_path, refused):
+    flags = ["--config.data.image_size=512", "--config.train.preview_samples=400"]
+    assert "train.preview_samples" in refused(train_flags(tmp_path, photos, *flags))
 
 
 def test_a_misspelt_field_in_an_unlocked_config_is_refused():
@@ -155,6 +165,11 @@ def test_a_newer_format_is_refused(model, tmp_path, refused):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.py")), ids=lambda path: path.stem)
 def test_configs_are_found_by_name_and_by_path(path):
     assert load_config(path.stem, []) == load_config(str(path), [])
+
+
+def test_the_workdir_defaults_to_the_configs_name_and_steps_can_be_unset():
+    assert parse_flags(["--config=configs/cifar10.py"]).workdir == "runs/cifar10"
+    assert load_config("quickstart", ["--config.sampling.steps=None"]).sampling.steps is None
 
 
 def test_cifar10_is_the_papers_recipe():

@@ -63,6 +63,7 @@ def test_a_folder_names_its_bad_files_ignores_clutter_and_is_left_as_it_was(tmp_
     write_images(tmp_path / "cats", 3)
     (tmp_path / "cats" / "loop").symlink_to(tmp_path)
     (tmp_path / "cut.png").write_bytes((tmp_path / "cats" / "000.png").read_bytes()[:100])
+    (tmp_path / "gone.png").symlink_to("nowhere")
     (tmp_path / "notes.txt").write_text("hello")
     for clutter in (".DS_Store", "._000.png", "Thumbs.db"):
         (tmp_path / clutter).write_text("x")
@@ -70,7 +71,8 @@ def test_a_folder_names_its_bad_files_ignores_clutter_and_is_left_as_it_was(tmp_
     for _ in ("decoded", "cached"):
         dataset = open_source(str(tmp_path), "train", SHAPE)
         np.testing.assert_array_equal(dataset.images, pixels(0, 3, *SHAPE))
-        assert [line.split(":")[0] for line in dataset.unreadable] == ["'cut.png'", "'notes.txt'"]
+        named = [line.split("'")[1] for line in dataset.unreadable]
+        assert named == ["gone.png", "cut.png", "notes.txt"]
     assert contents(tmp_path) == before
 
 

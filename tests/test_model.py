@@ -71,6 +71,17 @@ def test_sample_refuses_bad_arguments(params, arguments, message):
         dj.sample(params, KEY, **arguments)
 
 
+@pytest.mark.parametrize("sampler", ["ancestral", "ddim"])
+def test_sample_stays_float32_when_the_caller_enables_float64(params, sampler):
+    with jax.enable_x64():
+        assert dj.sample(params, KEY, 1, sampler=sampler).dtype == np.float32
+
+
+def test_loss_refuses_unscaled_pixels(params):
+    with pytest.raises(dj.InputError, match="floats"):
+        dj.loss(params, KEY, np.zeros((1, 8, 8, 3), np.uint8))
+
+
 def test_a_traced_bad_timestep_gives_nan(params):
     assert np.isnan(jax.jit(dj.predict_noise)(params, normal(0, 1, 8, 8, 3), 1000)).all()
 

@@ -33,5 +33,7 @@ def test_a_fast_device_is_not_waited_for_and_a_slow_one_is_not_buried(
             metrics = {"loss": Loss(step), "grad_norm": 1.0, "skipped_in_a_row": 0}
             monitor.add(Dispatched(step, metrics, 0.0))
         assert 30 - len(waited) == left_queued
-        monitor.catch_up()
+        with monitor.paused():
+            assert len(waited) == 30
     assert [(line["step"], line["loss"]) for line in logged(tmp_path)] == [(1, 1), (30, 16)]
+    assert logged(tmp_path)[-1]["images_per_second"] <= 128 / step_seconds

@@ -187,6 +187,16 @@ def test_a_bad_timestep_raises_when_concrete_and_is_nan_when_traced(f, t):
     assert np.isnan(jax.jit(f)(LINEAR, x, t, x)).all()
 
 
+@pytest.mark.parametrize("name", [name for name in EQUATIONS if name != "kl_weight"])
+def test_one_image_broadcasts_against_a_batch_of_timesteps(name):
+    f, one, batch, t = EQUATIONS[name], normal(0, 4, 4, 3), normal(1, 4, 4, 4, 3), np.arange(4) * 99
+    repeated = np.stack([one] * 4)
+    np.testing.assert_array_equal(f(LINEAR, one, t, batch), f(LINEAR, repeated, t, batch))
+    np.testing.assert_array_equal(f(LINEAR, batch, t, one), f(LINEAR, batch, t, repeated))
+    with pytest.raises(dj.InputError, match="3 entries for a batch of 4"):
+        f(LINEAR, batch, t[:3], batch)
+
+
 def test_bfloat16_inputs_meet_float32_coefficients():
     one = jnp.ones(1, jnp.bfloat16)
     assert dj.q_sample(LINEAR, one, 0, 0 * one)[0] == pytest.approx(math.sqrt(0.9999), rel=1e-6)

@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 from helpers import flat, pixels, relative_error, tiny_config, with_random_weights
-from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 import diffusion_jax as dj
 from diffusion_jax import parallel
@@ -38,7 +38,9 @@ def test_four_devices_give_one_devices_gradient(state, way):
         step = jax.pmap(dj.train_step, "batch", in_axes=(None, 0), out_axes=None)
         after, metrics = step(state, BATCH.reshape(4, 2, 8, 8, 3))
     elif way == "trainer":
-        after, metrics = parallel_train_step(mesh)(state, BATCH)
+        donated = jax.device_put(jax.tree.map(np.copy, state), parallel.replicated(mesh))
+        after, metrics = parallel_train_step(mesh)(donated, BATCH)
+        assert all(leaf.is_deleted() for leaf in jax.tree.leaves(donated))
     else:
         step = jax.shard_map(dj.train_step, mesh=mesh, in_specs=(WHOLE, SPLIT), out_specs=WHOLE)
         after, metrics = jax.jit(step)(state, BATCH)
@@ -65,6 +67,18 @@ def test_the_ema_decay_warms_up(state, step, decay):
     zeros = jax.tree.map(np.zeros_like, state.ema)
     after, _ = one_device(dataclasses.replace(state, step=np.int32(step), ema=zeros), BATCH)
     np.testing.assert_allclose(flat(after.ema), (1 - decay) * flat(after.params), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"network__dropout": 0.0}, {"data__flip": False}, {"train__timesteps": "log_snr_normal"}],
+    ids=str,
+)
+def test_each_source_of_randomness_reaches_the_loss(state, change):
+    shapes = jax.eval_shape(lambda: dj.init_state(tiny_config(**change), jax.random.key(0)))
+    changed = jax.tree.unflatten(jax.tree.structure(shapes), jax.tree.leaves(state))
+    loss = jax.jit(lambda state: dj.train_step(state, BATCH, None)[1]["loss"])(changed)
+    assert abs(loss - one_device(state, BATCH)[1]["loss"]) > 1e-5
 
 
 def test_each_step_has_new_noise(state):
@@ -131,7 +145,7 @@ def test_the_kl_loss_can_be_trained():
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 def test_the_papers_step_and_sampler_lower_for_eight_accelerators(platform):
     config = load_config("cifar10", ["--config.network.dtype=bfloat16"])
-    mesh, spec = AbstractMesh((8,), ("batch",)), config.spec
+    mesh, spec = AbstractMesh((8,), ("batch",), (AxisType.Auto,)), config.spec
 
     def placed(tree, layout):
         sharding = NamedSharding(mesh, layout)

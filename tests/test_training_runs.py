@@ -18,6 +18,7 @@ from helpers import (
     logged,
     relative_error,
     start_main,
+    tiny_config,
     train_flags,
     write_images,
 )
@@ -25,7 +26,11 @@ from PIL import Image
 from tensorboard.compat.proto.event_pb2 import Event
 
 import diffusion_jax as dj
+from diffusion_jax import parallel
 from diffusion_jax.cli import main
+from diffusion_jax.data.batches import batch_indices
+from diffusion_jax.data.sources import open_source
+from diffusion_jax.training.step import parallel_train_step
 from diffusion_jax.training.workdir import claim
 
 
@@ -67,6 +72,22 @@ def test_a_run_leaves_its_config_logs_previews_and_newest_checkpoints(finished):
     assert board["samples", 10].image.width == 22
 
 
+def test_load_and_previews_give_the_ema_of_a_loop_written_by_hand(finished, photos):
+    mesh, images = parallel.local_mesh(), open_source(str(photos), "train", (8, 8, 3)).images
+    state = jax.device_put(
+        dj.init_state(tiny_config(), jax.random.key(0)), parallel.replicated(mesh)
+    )
+    step = parallel_train_step(mesh)
+    for n in range(20):
+        batch = jax.device_put(images[batch_indices(0, n, 8, 20)], parallel.split(mesh))
+        state, _ = step(state, batch)
+    loaded = dj.load(finished)
+    np.testing.assert_array_equal(flat(loaded), flat(state.ema))
+    first = np.asarray(Image.open(finished / "samples" / "step_0000020.png"))[2:10, 2:10]
+    drawn = dj.sample(loaded, jax.random.key(0), 1, sampler="ddim", steps=2)[0]
+    np.testing.assert_allclose(first, 255 * drawn, atol=0.6)
+
+
 def test_stopping_after_7_steps_and_resuming_is_bit_for_bit(finished, photos, tmp_path, capsys):
     assert main(train_flags(tmp_path, photos, "--config.train.steps=7")) == 0
     assert main(train_flags(tmp_path, photos)) == 0
@@ -94,13 +115,14 @@ def test_one_device_gives_four_devices_result_and_a_command_that_works(finished,
     assert Image.open(tmp_path / "my run" / "more.png").size == (82, 82)
 
 
-def test_sigterm_saves_and_another_device_count_resumes(photos, tmp_path):
+def test_sigterm_saves_though_no_one_reads_and_another_device_count_resumes(photos, tmp_path):
     process = start_main(train_flags(tmp_path, photos, "--config.train.steps=100000"))
     next(line for line in process.stdout if line.startswith("Step 5/"))
+    process.stdout.close()  # as when the signal reaches a `tee` too
     process.terminate()
-    out, _ = process.communicate()
+    process.wait()
     (step,) = map(int, names(tmp_path / "checkpoints"))
-    assert process.returncode == 128 + signal.SIGTERM and f"saved at step {step:,}" in out
+    assert process.returncode == 128 + signal.SIGTERM
     assert main(train_flags(tmp_path, photos, f"--config.train.steps={step + 2}")) == 0
     assert [line["step"] for line in logged(tmp_path)][-3:] == [step, step + 1, step + 2]
 
@@ -149,6 +171,20 @@ def test_divergence_is_logged_ends_the_run_and_saves_nothing(photos, tmp_path, c
     assert "Step 2 was skipped" in out and "diverged" in err
     assert sum(line["skipped"] for line in logged(tmp_path)) == 20
     assert names(tmp_path / "checkpoints") == []
+
+
+def test_a_run_that_ends_while_diverging_keeps_its_good_checkpoints(copy, photos):
+    flags = ["--config.train.learning_rate=1e30", "--config.train.keep_checkpoints=1"]
+    main(train_flags(copy, photos, *flags, "--config.train.steps=25"))
+    assert names(copy / "checkpoints") == ["12", "16", "20", "25"]
+
+
+def test_a_finished_run_does_not_pass_for_one_on_other_data(copy, refused):
+    assert "other images" in refused(train_flags(copy, "bundled:fashion_mnist"))
+
+
+def test_a_checkpoint_is_not_taken_for_a_workdir(copy, photos, refused):
+    assert "within a checkpoint" in refused(train_flags(copy / "checkpoints/12", photos))
 
 
 def test_unreadable_files_are_named_before_training(tmp_path, capsys):

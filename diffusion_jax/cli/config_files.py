@@ -51,6 +51,6 @@ def _check_field_names(overrides: Sequence[str]) -> None:
 
 def _cause(error: Exception) -> str:
     """ml_collections pads some messages with a whole traceback, and some with a whole config."""
-    text = str(error).replace("\\n", " ").strip("'\n ")
+    text = re.sub(r"^'(.*)'$", r"\1", str(error).strip()).replace("\\n", " ")
     text = text.splitlines()[-1] if "Traceback" in text else text
     return re.sub(r'Other fields present: ".*}"', "", text)

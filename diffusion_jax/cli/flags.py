@@ -2,11 +2,12 @@
 
 import argparse
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from diffusion_jax.errors import InputError
 
-SAMPLE_FLAGS = ("output", "num_samples", "seed", "batch_size", "sampler", "steps")
+SAMPLE_FLAGS = ("model", "output", "num_samples", "seed", "batch_size", "sampler", "steps")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -19,7 +20,7 @@ def parse_flags(argv: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(description="Train a diffusion model, or sample from one.", allow_abbrev=False)
     parser.add_argument("--mode", choices=("train", "sample"), default="train")
     parser.add_argument(
-        "--workdir", "--model", required=True, metavar="DIR", help="the folder that holds the run"
+        "--workdir", metavar="DIR", help="the run's folder; training's default is runs/CONFIG"
     )
     train = parser.add_argument_group("--mode=train starts a run, or resumes it")
     train.add_argument(
@@ -28,6 +29,9 @@ def parse_flags(argv: Sequence[str]) -> argparse.Namespace:
         "change a field with --config.FIELD=VALUE, as in --config.train.steps=1000",
     )
     sample = parser.add_argument_group("--mode=sample draws from the newest checkpoint")
+    sample.add_argument(
+        "--model", metavar="DIR", help="a workdir or one checkpoint, in place of --workdir"
+    )
     sample.add_argument("--output", help="a .png grid, an .npz file or a new folder")
     sample.add_argument("--num_samples", type=_positive, metavar="N", help="default: 16")
     sample.add_argument("--seed", type=int, help="default: 0")
@@ -37,16 +41,21 @@ def parse_flags(argv: Sequence[str]) -> argparse.Namespace:
 
     flags, overrides = parser.parse_known_args(argv)
     flags.overrides = overrides
-    if not flags.workdir:
-        parser.error("--workdir is empty")
     if flags.mode == "train":
         if not flags.config:
             parser.error("training needs --config, such as --config=quickstart")
         for name in SAMPLE_FLAGS:
             if getattr(flags, name) is not None:
                 parser.error(f"--{name} is for --mode=sample; training takes --config.FIELD=VALUE")
-    elif flags.overrides:
-        parser.error(f"--mode=sample does not take {flags.overrides[0]}")
+        if flags.workdir is None:
+            flags.workdir = str(Path("runs", Path(flags.config).stem))
+    else:
+        if overrides:
+            parser.error(f"--mode=sample does not take {overrides[0]}")
+        if (flags.workdir is None) == (flags.model is None):
+            parser.error("--mode=sample needs either --workdir or --model")
+    if "" in (flags.workdir, flags.model):
+        parser.error("--workdir or --model is empty")
     return flags
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-from pathlib import Path
 
 import jax
 
@@ -22,14 +21,16 @@ def run(flags: argparse.Namespace) -> int:
     count, seed = flags.num_samples or DEFAULT_NUM_SAMPLES, flags.seed or 0
     if not 0 <= seed <= MAX_SEED:
         raise InputError(f"--seed must lie from 0 to {MAX_SEED}, not {seed}")
-    output = local_path(flags.output or Path(f"samples_seed{seed}.png"))
+    output = local_path(flags.output or f"samples_seed{seed}.png")
     enable_compilation_cache()
     mesh = parallel.local_mesh()
     if flags.batch_size:
         parallel.check_batch_size(mesh, "--batch_size", flags.batch_size)
-    params = load(flags.workdir)
+    params = load(flags.model or flags.workdir)
     sampler, schedule = params.spec.plan(flags.sampler, flags.steps)
 
+    if flags.config:
+        say("--config is not used: the checkpoint describes the model.")
     say(f"Devices: {parallel.describe(mesh)}, computing in {params.spec.network.compute_dtype}")
     say(f"Drawing {count:,} samples with {sampler} in {schedule.num_steps:,} steps")
     evaluations = count * schedule.num_steps

@@ -1,6 +1,8 @@
 """A folder of images, at any depth."""
 
+import dataclasses
 import os
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,27 +13,33 @@ CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}  # and every name t
 
 
 def open_folder(folder: Path, shape: Shape) -> Dataset:
-    files = list(_walk(str(folder), visited=set()))
-    # ctime moves on a change of permissions too, which can make an unreadable file readable.
-    stamps = [(f.path, (s := f.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for f in files]
+    stamps, unreachable = [], []
+    for path, found in _walk(str(folder), visited=set()):
+        if isinstance(found, OSError):
+            unreachable.append(f"{os.path.relpath(path, folder)!r}: {found.strerror}")
+        else:
+            # ctime moves on a change of permissions too, which can make a file readable.
+            stamps.append((path, found.st_size, found.st_mtime_ns, found.st_ctime_ns))
     cache = Cache(str(folder), shape)
     cache.refresh(
         digest(stamps),
-        len(files),
-        lambda: ((os.path.relpath(f.path, folder), Path(f.path)) for f in files),
+        len(stamps),
+        lambda: ((os.path.relpath(path, folder), Path(path)) for path, *_ in stamps),
     )
-    return cache.open()
+    dataset = cache.open()
+    return dataclasses.replace(dataset, unreadable=(*unreachable, *dataset.unreadable))
 
 
-def _walk(folder: str, visited: set[str]) -> Iterator[os.DirEntry[str]]:
+def _walk(path: str, visited: set[str]) -> Iterator[tuple[str, os.stat_result | OSError]]:
     """Files in name order. Links are followed, into each folder once."""
-    if (real := os.path.realpath(folder)) in visited:
-        return
-    visited.add(real)
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if entry.name.startswith(".") or entry.name.lower() in CLUTTER:
-            continue
-        if entry.is_dir():
-            yield from _walk(entry.path, visited)
-        elif entry.is_file():
-            yield entry
+    try:
+        status = os.stat(path)
+        if stat.S_ISREG(status.st_mode):
+            yield path, status
+        elif stat.S_ISDIR(status.st_mode) and (real := os.path.realpath(path)) not in visited:
+            visited.add(real)
+            for name in sorted(os.listdir(path)):
+                if not name.startswith(".") and name.lower() not in CLUTTER:
+                    yield from _walk(os.path.join(path, name), visited)
+    except OSError as error:
+        yield path, error

@@ -43,6 +43,7 @@ def kl_term(
     """
     p_variance = _positive_variances(schedule, variance)
     ratio = _positive_variances(schedule, "beta_tilde") / p_variance
+    x0, x_t, eps = jnp.broadcast_arrays(x0, x_t, eps)
     q_mean, _ = posterior(schedule, x0, x_t, t)
     p_mean, _ = reverse(schedule, x_t, t, eps)
     constant = at((ratio - 1 - np.log(ratio)) / 2, t, x_t)

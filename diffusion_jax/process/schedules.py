@@ -77,10 +77,10 @@ class Schedule:
     def alphas_cumprod(self) -> Float[Array, " steps"]:
         return jnp.asarray(self.tables.alpha_bar)
 
-    def level(self, t: Timestep, like: ArrayLike) -> Level:
+    def level(self, t: Timestep, *operands: ArrayLike) -> Level:
         alpha_bar = self.tables.alpha_bar
         tables = np.array(self.times), np.sqrt(alpha_bar), np.sqrt(1 - alpha_bar)
-        return Level(*(at(table, t, like) for table in tables))
+        return Level(*(at(table, t, *operands) for table in tables))
 
     def strided(self, steps: int) -> "Schedule":
         """The shorter chain through `steps` evenly spaced levels, the noisiest among them."""
@@ -109,19 +109,22 @@ def cosine_schedule(num_steps: int = 1000, offset: float = 0.008) -> Schedule:
     return _from_betas(np.minimum(1 - curve[1:] / curve[:-1], 0.999))
 
 
-def at(table: Table, t: Timestep, like: ArrayLike = 0.0) -> Float[Array, "..."]:
-    """`table[t]` in float32 or wider, shaped to broadcast against the batch `like`.
+def at(table: Table, t: Timestep, *operands: ArrayLike) -> Float[Array, "..."]:
+    """`table[t]` in float32 or wider, shaped to broadcast against the batch-first `operands`.
 
     A timestep outside the table raises if it is concrete, and gives NaN under a trace.
     """
     index = t if isinstance(t, jax.core.Tracer) else np.asarray(t)
+    shape = np.broadcast_shapes(*map(jnp.shape, operands))
     if not jnp.issubdtype(index.dtype, jnp.integer):
         raise InputError(f"t must be an integer or an array of integers, not {index.dtype}")
     if isinstance(index, np.ndarray) and np.any((index < 0) | (index >= len(table))):
         raise InputError(f"t must lie from 0 to {len(table) - 1}, not {index.min()}..{index.max()}")
-    values = jnp.asarray(table, jnp.promote_types(jnp.result_type(like), jnp.float32))
+    if index.ndim and shape and 1 not in (len(index), shape[0]) and len(index) != shape[0]:
+        raise InputError(f"t has {len(index)} entries for a batch of {shape[0]}")
+    values = jnp.asarray(table, jnp.result_type(jnp.float32, *operands))
     picked = values.at[index].get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
-    return picked.reshape(index.shape + (1,) * (jnp.ndim(like) - index.ndim))
+    return picked.reshape(index.shape + (1,) * (len(shape) - index.ndim))
 
 
 def _check_length(num_steps: int) -> None:

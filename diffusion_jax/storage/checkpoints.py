@@ -9,9 +9,10 @@ from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
-from jax.sharding import Sharding, SingleDeviceSharding
+from jax.sharding import Sharding
 from orbax.checkpoint.checkpoint_managers import LatestN
 
+from diffusion_jax import parallel
 from diffusion_jax.config import parse
 from diffusion_jax.errors import InputError
 from diffusion_jax.files import local_path, require_space
@@ -24,6 +25,10 @@ FORMAT_VERSION = 1
 Trees = Mapping[str, Any]  # named pytrees of arrays; each can be restored alone
 
 
+def is_checkpoint(path: Path) -> bool:
+    return (path / "record" / "metadata").is_file()
+
+
 def latest_checkpoint(workdir: Path) -> Path | None:
     """A save in progress, or cut short, has a suffix on its name, so it is not found."""
     whole = [path for path in workdir.glob("checkpoints/*") if path.name.isdecimal()]
@@ -34,13 +39,17 @@ class CheckpointWriter:
     """Saves in the background. `close` waits for the last save, and raises if it failed."""
 
     def __init__(self, workdir: Path, keep: int) -> None:
+        self._keep, self._policy = keep, LatestN(keep)
         options = ocp.CheckpointManagerOptions(
-            preservation_policy=LatestN(keep), cleanup_tmp_directories=True
+            preservation_policy=self._policy, cleanup_tmp_directories=True
         )
         self._folder = workdir / "checkpoints"
         self._manager = ocp.CheckpointManager(self._folder, options=options)
 
-    def save(self, step: int, spec: Spec, about: Mapping[str, Any], trees: Trees) -> None:
+    def save(
+        self, step: int, spec: Spec, about: Mapping[str, Any], trees: Trees, prune: bool = True
+    ) -> None:
+        self._policy.n = self._keep if prune else None
         record = {"format_version": FORMAT_VERSION, "spec": dataclasses.asdict(spec), **about}
         arrays = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
         items = ocp.args.Composite(record=ocp.args.JsonSave(record), **arrays)
@@ -92,7 +101,7 @@ def load(source: str | os.PathLike[str], dtype: ComputeDtype | None = None) -> P
     `dtype` overrides the one that the network computes in.
     """
     path = local_path(source)
-    checkpoint = path if (path / "record").is_dir() else latest_checkpoint(path)
+    checkpoint = path if is_checkpoint(path) else latest_checkpoint(path)
     if checkpoint is None:
         raise InputError(f"{source} holds no checkpoint; check the path, or train there first")
     fields = read_record(checkpoint)["spec"]
@@ -100,7 +109,7 @@ def load(source: str | os.PathLike[str], dtype: ComputeDtype | None = None) -> P
         fields["network"]["dtype"] = dtype
     spec = parse(Spec, fields, "spec")
     like = jax.eval_shape(lambda: init_params(spec, jax.random.key(0)).weights)
-    device = SingleDeviceSharding(jax.local_devices()[0])
+    device = parallel.replicated(parallel.local_mesh(1))
     weights = restore(checkpoint, {"ema": like}, device)["ema"]
     # Orbax pins arrays to their device. Like fresh ones, these should go wherever they are used.
     return Params(jax.device_put(jax.device_get(weights)), spec)

@@ -42,12 +42,20 @@ def write_samples(output: Path, shape: SamplesShape, batches: Iterable[HostPixel
         _write_folder(output, shape, batches)
 
 
-def _write_grid(path: Path, shape: SamplesShape, batches: Iterable[HostPixels]) -> None:
-    count, height, width, channels = shape
+def grid_size(shape: SamplesShape, remedy: str) -> tuple[int, int]:
+    """The width and height of a near-square grid; an error with `remedy` if it is too large."""
+    count, height, width, _ = shape
     columns = math.ceil(math.sqrt(count))
     size = columns * (width + GAP) + GAP, math.ceil(count / columns) * (height + GAP) + GAP
     if math.prod(size) > MAX_GRID_PIXELS:
-        raise InputError(f"{count:,} samples are too many for one grid; write an .npz or a folder")
+        raise InputError(f"{count:,} samples are too many for one grid; {remedy}")
+    return size
+
+
+def _write_grid(path: Path, shape: SamplesShape, batches: Iterable[HostPixels]) -> None:
+    _, height, width, channels = shape
+    size = grid_size(shape, "write an .npz or a folder")
+    columns = size[0] // (width + GAP)
     grid = Image.new("L" if channels == 1 else "RGB", size, "white")
     for index, pixels in enumerate(itertools.chain.from_iterable(batches)):
         row, column = divmod(index, columns)

@@ -1,9 +1,10 @@
 """Following the steps that the device has finished, without leaving it idle."""
 
 import collections
-import dataclasses
+import contextlib
 import math
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -26,37 +27,17 @@ class Dispatched(NamedTuple):
     input_wait: float  # seconds that the host waited for this step's batch
 
 
-@dataclasses.dataclass
-class _Totals:
-    """Over the steps since the last log line."""
-
-    started: float
-    steps: int = 0
-    skipped: int = 0
-    loss: float = 0
-    grad_norm: float = 0
-    input_wait: float = 0
-
-    def summary(self, batch_size: int) -> dict[str, float]:
-        seconds, taken = time.perf_counter() - self.started, self.steps - self.skipped
-        return {
-            "loss": self.loss / taken if taken else math.nan,
-            "grad_norm": self.grad_norm / taken if taken else math.nan,
-            "skipped": self.skipped,
-            "images_per_second": self.steps * batch_size / seconds,
-            "input_wait": self.input_wait / seconds,
-        }
-
-
 class Monitor:
     """Shows progress, writes log lines, and ends a run that has diverged."""
 
     def __init__(self, logs: Logs, train: Train, step: int) -> None:
-        self._logs, self._train, self._first_step, self._step = logs, train, step + 1, step
+        self._logs, self._train, self._start_step, self._step = logs, train, step, step
         self._progress = Progress("Step", train.steps, step)
         self._queued: collections.deque[Dispatched] = collections.deque()
         self._max_queued: float = MIN_STEPS_QUEUED
-        self._totals = _Totals(time.perf_counter())
+        self._since_line: dict[str, float] = collections.defaultdict(float)  # sums
+        # Speed is taken over the whole start: steps are seen in bursts, some time after they end.
+        self._started, self._input_wait = time.perf_counter(), 0.0
 
     def add(self, dispatched: Dispatched) -> None:
         self._queued.append(dispatched)
@@ -66,37 +47,37 @@ class Monitor:
         ):
             self._read_oldest()
 
-    def catch_up(self) -> None:
-        """Waits for every step, and logs the last."""
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Waits for every step and logs the last. The block's time is left out of the speed."""
         while self._queued:
             self._read_oldest()
-        if self._totals.steps:
+        if self._since_line:
             self._log()
-
-    def restart_clock(self) -> None:
-        """Leaves a preview's or a save's time out of the next line's speed."""
-        self._totals.started = time.perf_counter()
+        stopped = time.perf_counter()
+        yield
+        self._started += time.perf_counter() - stopped
 
     def close(self) -> None:
         self._progress.close()
 
     def _read_oldest(self) -> None:
         self._step, metrics, input_wait = self._queued.popleft()
-        metrics, totals = jax.device_get(metrics), self._totals
-        totals.steps += 1
-        totals.input_wait += input_wait
+        self._input_wait += input_wait
+        metrics = jax.device_get(metrics)
         if metrics["skipped_in_a_row"]:
-            totals.skipped += 1
+            self._since_line["skipped"] += 1
             say(f"Step {self._step:,} was skipped: its gradient is not finite.")
         else:
-            totals.loss += float(metrics["loss"])
-            totals.grad_norm += float(metrics["grad_norm"])
+            self._since_line["taken"] += 1
+            for name in ("loss", "grad_norm"):
+                self._since_line[name] += float(metrics[name])
 
-        summary = totals.summary(self._train.batch_size)
+        summary = self._summary()
         steps_a_second = summary["images_per_second"] / self._train.batch_size
         self._max_queued = max(MIN_STEPS_QUEUED, MAX_SECONDS_QUEUED * steps_a_second)
         diverged = metrics["skipped_in_a_row"] >= MAX_SKIPPED_IN_A_ROW
-        due = self._step % self._train.log_every == 0 or self._step == self._first_step
+        due = self._step % self._train.log_every == 0 or self._step == self._start_step + 1
         note = "loss {loss:.4f}, {images_per_second:,.1f} images/s".format(**summary)
         self._progress.show(self._step, note, always=due)
         if due or diverged:
@@ -104,9 +85,20 @@ class Monitor:
         if diverged:
             raise InputError(
                 f"training has diverged: {MAX_SKIPPED_IN_A_ROW} gradients in a row were not "
-                "finite; lower train.learning_rate or set network.dtype=float32"
+                "finite; lower train.learning_rate or set network.dtype=float32, and if it "
+                "diverges again at once, move the newest checkpoint away"
             )
 
+    def _summary(self) -> dict[str, float]:
+        sums, seconds = self._since_line, time.perf_counter() - self._started
+        return {
+            "loss": sums["loss"] / (sums["taken"] or math.nan),
+            "grad_norm": sums["grad_norm"] / (sums["taken"] or math.nan),
+            "skipped": int(sums["skipped"]),
+            "images_per_second": (self._step - self._start_step) * self._train.batch_size / seconds,
+            "input_wait": self._input_wait / seconds,
+        }
+
     def _log(self) -> None:
-        self._logs.write_scalars(self._step, self._totals.summary(self._train.batch_size))
-        self._totals = _Totals(time.perf_counter())
+        self._logs.write_scalars(self._step, self._summary())
+        self._since_line.clear()

@@ -22,7 +22,8 @@ def save_state(
     writer: checkpoints.CheckpointWriter, step: int, state: TrainState, data_digest: str
 ) -> None:
     about = {"config": dataclasses.asdict(state.config), "data_digest": data_digest}
-    writer.save(step, state.config.spec, about, _trees(state))
+    # A run that is skipping steps may have diverged, so it must not push out good checkpoints.
+    writer.save(step, state.config.spec, about, _trees(state), prune=not state.skipped_in_a_row)
 
 
 def restore_state(checkpoint: Path, config: Config, mesh: Mesh) -> TrainState:

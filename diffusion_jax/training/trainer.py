@@ -17,7 +17,7 @@ from diffusion_jax.errors import InputError
 from diffusion_jax.generation import generate
 from diffusion_jax.progress import say
 from diffusion_jax.storage.checkpoints import CheckpointWriter, latest_checkpoint, read_record
-from diffusion_jax.storage.samples import to_pixels, write_samples
+from diffusion_jax.storage.samples import grid_size, to_pixels, write_samples
 from diffusion_jax.training import resuming
 from diffusion_jax.training.interrupts import Interrupted, deferred_signals
 from diffusion_jax.training.logs import Logs
@@ -33,14 +33,21 @@ def train(config: Config, workdir: Path) -> Path:
     """Starts, resumes or finds finished the run in `workdir`. Returns its last grid's path."""
     mesh = parallel.local_mesh()
     parallel.check_batch_size(mesh, "train.batch_size", config.train.batch_size)
+    grid_size((config.train.preview_samples, *config.data.shape), "lower train.preview_samples")
+    _check_outside_data(config, workdir)
     with claim(workdir):
+        say(f"Workdir: {workdir}")
         say(f"Devices: {parallel.describe(mesh)}, computing in {config.network.compute_dtype}")
         checkpoint = latest_checkpoint(workdir)
         record = read_record(checkpoint) if checkpoint else None
         changes = resuming.check_config(record, config) if record else []
         step = int(checkpoint.name) if checkpoint else 0
-        if checkpoint and step >= config.train.steps:
+        if checkpoint and record and step >= config.train.steps:
+            if record["config"]["data"]["source"] != config.data.source:
+                resuming.check_data(record, config, resuming.digest_of(_open_data(config, workdir)))
             say(f"This run is done, at step {step:,}. Raise train.steps to train on.")
+            for change in changes:
+                say(f"Not applied: the change of {change}")
             if not _preview_path(workdir, step).exists():
                 _preview(mesh, resuming.restore_state(checkpoint, config, mesh), workdir, step)
             return _preview_path(workdir, step)
@@ -73,6 +80,7 @@ def _take_steps(mesh: Mesh, state: TrainState, dataset: Dataset, workdir: Path, 
         contextlib.closing(prefetched(fetch, range(done, settings.steps))) as batches,
         contextlib.closing(Monitor(logs, settings, done)) as monitor,
     ):
+        save_due = False
         for step in range(done + 1, settings.steps + 1):
             asked = time.perf_counter()
             batch = next(batches)
@@ -81,28 +89,32 @@ def _take_steps(mesh: Mesh, state: TrainState, dataset: Dataset, workdir: Path, 
             monitor.add(Dispatched(step, metrics, input_wait))
 
             last, stopping = step == settings.steps, bool(signals)
-            save = step % settings.checkpoint_every == 0
+            save_due |= step % settings.checkpoint_every == 0
             preview = step % settings.preview_every == 0
-            if not (last or stopping or save or preview):
+            if not (last or stopping or save_due or preview):
                 continue
-            monitor.catch_up()
-            # A run that is skipping steps may have diverged: it must not push out good checkpoints.
-            if last or stopping or (save and not state.skipped_in_a_row):
-                resuming.save_state(writer, step, state, data_digest)
-            if stopping:
-                raise Interrupted(signals[0], step)
-            if last or preview:
-                logs.write_picture(step, _preview(mesh, state, workdir, step))
-            monitor.restart_clock()
+            with monitor.paused():
+                # A save waits for a good step, so that a run which diverges resumes from before.
+                if last or stopping or (save_due and not state.skipped_in_a_row):
+                    resuming.save_state(writer, step, state, data_digest)
+                    save_due = False
+                if stopping:
+                    raise Interrupted(signals[0], step)
+                if last or preview:
+                    logs.write_picture(step, _preview(mesh, state, workdir, step))
 
 
-def _open_data(config: Config, workdir: Path) -> Dataset:
-    data = config.data
-    if data.source and workdir.is_relative_to(Path(data.source).expanduser().resolve()):
+def _check_outside_data(config: Config, workdir: Path) -> None:
+    source = config.data.source
+    if source and workdir.is_relative_to(Path(source).expanduser().resolve()):
         raise InputError(
             "the workdir is inside data.source, where its previews would become training data; "
             "choose another --workdir"
         )
+
+
+def _open_data(config: Config, workdir: Path) -> Dataset:
+    data = config.data
     dataset = open_source(data.source, data.split, data.shape)
     shape = "×".join(map(str, data.shape))
     say(f"Data: {len(dataset.images):,} images of {shape} from {data.source}")

@@ -11,7 +11,7 @@ import filelock
 from diffusion_jax.config import Config
 from diffusion_jax.errors import InputError
 from diffusion_jax.files import replacing
-from diffusion_jax.storage.checkpoints import latest_checkpoint
+from diffusion_jax.storage.checkpoints import is_checkpoint, latest_checkpoint
 
 OUR_FILES = ("config.json", "metrics.jsonl", "checkpoints", "samples")
 
@@ -19,6 +19,8 @@ OUR_FILES = ("config.json", "metrics.jsonl", "checkpoints", "samples")
 @contextlib.contextmanager
 def claim(workdir: Path) -> Iterator[None]:
     """Makes the folder, and keeps other runs out of it until the block or the process ends."""
+    if any(map(is_checkpoint, [workdir, *workdir.parents])):
+        raise InputError(f"{workdir} is within a checkpoint; pass the run's folder as --workdir")
     taken = [name for name in OUR_FILES if (workdir / name).exists()]
     if taken and not _holds_a_run(workdir):
         raise InputError(
@@ -47,7 +49,7 @@ def write_config(workdir: Path, config: Config) -> None:
 
 def _holds_a_run(workdir: Path) -> bool:
     checkpoint = latest_checkpoint(workdir)
-    if checkpoint is not None and (checkpoint / "record").is_dir():
+    if checkpoint is not None and is_checkpoint(checkpoint):
         return True
     try:
         sections = json.loads((workdir / "config.json").read_bytes())

@@ -1,0 +1,25 @@
+"""What a release stored must open in every later one. Never remake the files in `stored/`."""
+
+import shutil
+
+import numpy as np
+from helpers import ROOT, logged, train_flags
+
+import diffusion_jax as dj
+from diffusion_jax.cli import main
+
+VERSION_1 = ROOT / "tests/stored/version_1"
+
+
+def test_version_1_computes_what_it_did():
+    x = np.linspace(-1, 1, 64, dtype=np.float32).reshape(1, 8, 8, 1)
+    expected = np.load(VERSION_1 / "noise_prediction.npy")
+    np.testing.assert_allclose(dj.predict_noise(dj.load(VERSION_1), x, 500), expected, atol=1e-6)
+
+
+def test_version_1_resumes(tmp_path):
+    workdir = shutil.copytree(VERSION_1, tmp_path / "run")
+    changes = ["data.channels=1", "network.channels=4", "network.multipliers=(1,1)"]
+    flags = train_flags(workdir, "bundled:fashion_mnist", *(f"--config.{c}" for c in changes))
+    assert main(flags) == 0
+    assert logged(workdir)[0]["step"] == 11
