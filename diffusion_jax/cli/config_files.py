@@ -9,7 +9,7 @@ from absl import flags
 from ml_collections import config_flags
 
 import diffusion_jax
-from diffusion_jax.config import Config, flat_fields, parse
+from diffusion_jax.config import Config, flat_fields, read_config
 from diffusion_jax.errors import InputError
 
 
@@ -21,12 +21,12 @@ def load_config(name: str, overrides: Sequence[str]) -> Config:
     config_flags.DEFINE_config_file("config", flag_values=values, sys_argv=argv)
     try:
         _, *stray = values(argv)
-        fields = values.config.to_dict()  # an OSError is held back until this first use
+        values.config.to_dict()  # an OSError is held back until this first use
     except Exception as error:  # a config file is the user's program, and can raise anything
         raise InputError(f"bad config or flag: {_cause(error)}") from None
     if stray:
         raise InputError(f"unexpected argument {stray[0]!r}; see --help")
-    return parse(Config, fields, "config")
+    return read_config(values.config)
 
 
 def _find(name: str) -> Path:

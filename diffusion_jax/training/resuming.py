@@ -53,15 +53,17 @@ def is_fixed(field: str) -> bool:
 def check_config(record: dict[str, Any], config: Config) -> list[str]:
     """Refuses a config that the checkpoint does not fit, and describes the harmless changes."""
     old, new = _fields(parse(Config, record["config"], "stored config")), _fields(config)
-    changes = {name: f"{name} from {old[name]!r} to {new[name]!r}" for name in new}
-    changed = [name for name in new if old[name] != new[name]]
-    for name in changed:
+    changes = {
+        name: f"{name} from {old[name]!r} to {value!r}"
+        for name, value in new.items()
+        if value != old[name]
+    }
+    for name, change in changes.items():
         if is_fixed(name):
             raise InputError(
-                f"cannot resume with a change of {changes[name]}; "
-                "set it back, or choose another --workdir"
+                f"cannot resume with a change of {change}; set it back, or choose another --workdir"
             )
-    return [changes[name] for name in changed]
+    return list(changes.values())
 
 
 def check_data(record: dict[str, Any], config: Config, data_digest: str) -> None:
@@ -90,6 +92,5 @@ def _trees(state: TrainState) -> checkpoints.Trees:
 
 
 def _fields(config: Config) -> dict[str, Any]:
-    return flat_fields(config) | {
-        "data.image_size": config.data.shape[:2]
-    }  # so that 32 equals (32, 32)
+    """With the image size as height and width, so that 32 equals (32, 32)."""
+    return flat_fields(config) | {"data.image_size": config.data.shape[:2]}
