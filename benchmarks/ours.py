@@ -62,7 +62,7 @@ def _sampling(config: Config, mesh: Mesh, batch_size: int, steps: int) -> Callab
     spec, rng = config.spec, jax.random.key(0)
     params = jax.device_put(_awake(init_params(spec, rng)), parallel.replicated(mesh))
     start, advance = sampling_programs(
-        mesh, spec.shape, *spec.plan("ancestral", spec.diffusion.steps)
+        mesh, spec.shape, spec.plan("ancestral", spec.diffusion.steps)
     )
     trajectory = start(rng, np.arange(batch_size))
     timesteps = spec.diffusion.steps // 2 - np.arange(steps)

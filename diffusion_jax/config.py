@@ -12,11 +12,11 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from diffusion_jax.errors import InputError
 from diffusion_jax.networks.unet import Architecture
 from diffusion_jax.process.losses import LossKind, Timesteps
-from diffusion_jax.spec import Diffusion, SamplerName, Sampling, Spec
+from diffusion_jax.sampling.plans import SamplerName
+from diffusion_jax.spec import Diffusion, Sampling, Side, Spec
 
 T = TypeVar("T")
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Side = Annotated[int, Field(gt=0, le=4096)]
 
 MAX_SEED = 2**32 - 1  # JAX keeps a seed's low 32 bits
 
@@ -83,9 +83,10 @@ class Config:
 def default_config() -> ConfigDict:
     """The shared defaults, locked so that a misspelt field is an error."""
     fields = dataclasses.asdict(Config())
-    # A ConfigDict fixes each field's type from its first value, which is too narrow for these two.
+    # A ConfigDict fixes each field's type from its first value, which is too narrow for these.
     fields["data"]["image_size"] = FieldReference(Data.image_size, field_type=object)
     fields["sampling"]["steps"] = FieldReference(Sampling.steps, field_type=object)
+    fields["network"]["head_channels"] = FieldReference(None, field_type=object)
     return ConfigDict(fields).lock()
 
 

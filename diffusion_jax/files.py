@@ -31,10 +31,11 @@ def require_space(folder: Path, needed: int) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which takes the place of `path` if the block succeeds."""
+    """Yields a path for a file or folder, which takes the place of `path` if the block succeeds."""
     partial = path.with_name(f".partial-{os.getpid()}-{path.name}")
     try:
         yield partial
         partial.replace(path)
     finally:
+        shutil.rmtree(partial, ignore_errors=True)
         partial.unlink(missing_ok=True)

@@ -12,9 +12,9 @@ from jaxtyping import Float, Int
 from diffusion_jax import parallel
 from diffusion_jax.model import Params, denoiser, to_user_units
 from diffusion_jax.parallel import SPLIT, WHOLE
-from diffusion_jax.process.schedules import Schedule
 from diffusion_jax.randomness import example_keys
 from diffusion_jax.sampling import loop
+from diffusion_jax.sampling.plans import Plan
 
 PIXELS_PER_DEVICE = 256 * 32 * 32  # the default batch: enough to fill an accelerator
 MAX_STEPS_PER_CALL = 10
@@ -25,8 +25,7 @@ def generate(
     params: Params,
     rng: Array,
     count: int,
-    sampler: loop.Sampler,
-    schedule: Schedule,
+    plan: Plan,
     batch_size: int | None = None,
     on_progress: Callable[[float], None] = lambda fraction: None,
 ) -> Iterator[Float[np.ndarray, "batch height width channels"]]:
@@ -38,11 +37,11 @@ def generate(
     size = parallel.round_up(mesh, -(-count // batches))
     firsts = range(0, count, size)
     # The scan runs in equal pieces, to show progress: a host callback in it could not be cached.
-    steps = schedule.num_steps
+    steps = plan.levels.num_steps
     per_call = max(n for n in range(1, MAX_STEPS_PER_CALL + 1) if steps % n == 0)
     pieces = np.arange(steps)[::-1].reshape(-1, per_call)
 
-    start, advance = sampling_programs(mesh, params.spec.shape, sampler, schedule)
+    start, advance = sampling_programs(mesh, params.spec.shape, plan)
     params, rng = jax.device_put((params, rng), parallel.replicated(mesh))
     for batch, first in enumerate(firsts):
         trajectory = start(rng, first + np.arange(size))
@@ -56,17 +55,18 @@ def generate(
 
 @functools.lru_cache(maxsize=4)
 def sampling_programs(
-    mesh: Mesh, shape: tuple[int, ...], sampler: loop.Sampler, schedule: Schedule
+    mesh: Mesh, shape: tuple[int, ...], plan: Plan
 ) -> tuple[jax.stages.Wrapped, jax.stages.Wrapped]:
     """`loop.start` and `loop.advance` over a mesh. Kept, so that each preview reuses them."""
 
     def start(rng: Array, indices: Int[Array, " batch"]) -> loop.Trajectory:
-        return loop.start(sampler, example_keys(rng, indices), shape)
+        keys = example_keys(rng, indices)
+        return loop.start(plan.sampler, keys, loop.starting_noise(keys, shape))
 
     def advance(
         params: Params, trajectory: loop.Trajectory, timesteps: Int[Array, " steps"]
     ) -> loop.Trajectory:
-        return loop.advance(denoiser(params), sampler, schedule, trajectory, timesteps)
+        return plan.advance(denoiser(params), trajectory, timesteps)
 
     return (
         parallel.on_each_device(mesh, start, (WHOLE, SPLIT), SPLIT),

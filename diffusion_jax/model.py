@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from numbers import Integral
 from typing import Any
 
 import jax
@@ -10,13 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, UInt8
 
-from diffusion_jax.errors import InputError
+from diffusion_jax.errors import InputError, require_count
 from diffusion_jax.networks.unet import UNet
 from diffusion_jax.process import losses
-from diffusion_jax.process.schedules import Level, Schedule, Timestep
+from diffusion_jax.process.schedules import Level, Timestep
 from diffusion_jax.process.targets import to_noise, to_x0
 from diffusion_jax.randomness import Keys, example_keys, normal_each, split_each
 from diffusion_jax.sampling import loop
+from diffusion_jax.sampling.plans import Clip, Plan
 from diffusion_jax.spec import Spec
 
 Images = Float[Array, "batch height width channels"]
@@ -40,6 +40,10 @@ def init_params(spec: Spec, rng: Array) -> Params:
     return Params(dict(variables["params"]), spec)
 
 
+def weight_shapes(spec: Spec) -> dict[str, Any]:
+    return dict(jax.eval_shape(lambda: init_params(spec, jax.random.key(0)).weights))
+
+
 def to_model_space(images: Images | Pixels) -> Images:
     """From uint8 pixels, or floats in [0, 1], to [−1, 1]."""
     if images.dtype == jnp.uint8:
@@ -57,21 +61,24 @@ def predict_noise(
     params: Params, x_t: Images, t: Timestep, *, dropout_keys: Keys | None = None
 ) -> Images:
     """ε_θ(x_t, t), whatever the network was trained to predict."""
-    _check_batch(params.spec, "x_t", x_t)
-    if jnp.shape(t) not in ((), (1,), x_t.shape[:1]):
-        raise InputError(f"t must be a scalar or have shape ({len(x_t)},), not {jnp.shape(t)}")
-    level = params.spec.schedule.level(t, x_t)
+    level = _level_of(params.spec, x_t, t)
     output = _network(params, x_t, level, dropout_keys)
     return to_noise(params.spec.diffusion.prediction, level, x_t, output)
 
 
+def denoise(params: Params, x_t: Images, t: Timestep) -> Images:
+    """x̂_0 = E[x_0 | x_t], not clipped."""
+    return _denoise(params, x_t, _level_of(params.spec, x_t, t))
+
+
+def score(params: Params, x_t: Images, t: Timestep) -> Images:
+    """∇ log q(x_t) = −ε_θ(x_t, t) / √(1 − ᾱ_t)."""
+    return -predict_noise(params, x_t, t) / _level_of(params.spec, x_t, t).noise
+
+
 def denoiser(params: Params) -> loop.Denoiser:
-    """The model as samplers see it."""
-
-    def denoise(x_t: Images, level: Level) -> Images:
-        return to_x0(params.spec.diffusion.prediction, level, x_t, _network(params, x_t, level))
-
-    return loop.clipped(denoise) if params.spec.sampling.clip else denoise
+    """The model as samplers see it, (x_t, level) -> x̂_0. It is a pytree that holds the weights."""
+    return jax.tree_util.Partial(_denoise, params)
 
 
 def loss(
@@ -81,7 +88,7 @@ def loss(
 
     `x0` is in the model's space, [−1, 1].
     """
-    _check_batch(params.spec, "x0", x0)
+    check_batch(params.spec, "x0", x0)
     return keyed_loss(params, example_keys(rng, jnp.arange(len(x0))), x0, kind, "uniform", dropout)
 
 
@@ -112,40 +119,55 @@ def sample(
     *,
     sampler: str | loop.Sampler | None = None,
     steps: int | None = None,
+    clip: Clip | None = None,
     noise: Images | None = None,
 ) -> Images:
     """Draws float32 images in [0, 1]. Sample i depends on `rng` and i, not on how many are drawn.
 
     Args:
-      params: the model.
+      params: the model, which gives the defaults of `sampler`, `steps` and `clip`.
       rng: a JAX random key.
       num_samples: 16 by default, or as many as `noise` holds.
-      sampler: "ancestral", "ddim" or a sampler object; by default, the model's own.
-      steps: the number of network evaluations; by default, the model's own.
+      sampler: "ancestral", "ddim", "dpm_solver", "unipc", "fitted" or a sampler object.
+      steps: the number of network evaluations.
+      clip: whether to keep x̂_0 within [−1, 1], or a `Threshold` that does so.
       noise: x_T, in place of drawing it.
     """
-    if noise is not None:
-        _check_batch(params.spec, "noise", noise)
-        if num_samples not in (None, len(noise)):
-            raise InputError(f"num_samples is {num_samples}, but noise holds {len(noise)}")
-        num_samples, noise = len(noise), jnp.asarray(noise, jnp.float32)
-    count = DEFAULT_NUM_SAMPLES if num_samples is None else num_samples
-    if not isinstance(count, Integral) or count < 1:
-        raise InputError(f"num_samples must be a whole number, at least 1, not {count!r}")
-    return _sample(params, rng, noise, int(count), *params.spec.plan(sampler, steps))
+    plan = params.spec.plan(sampler, steps, clip)
+    return _sample(params, rng, starting_noise(params.spec, rng, num_samples, noise), plan)
 
 
-@jax.jit(static_argnames=("count", "sampler", "schedule"))
-def _sample(
-    params: Params,
-    rng: Array,
-    noise: Images | None,
-    count: int,
-    sampler: loop.Sampler,
-    schedule: Schedule,
-) -> Images:
-    x_T = loop.start(sampler, example_keys(rng, jnp.arange(count)), params.spec.shape, noise)
-    return to_user_units(loop.advance(denoiser(params), sampler, schedule, x_T).x)
+def starting_noise(spec: Spec, rng: Array, num_samples: int | None, noise: Images | None) -> Images:
+    if noise is None:
+        count = DEFAULT_NUM_SAMPLES if num_samples is None else num_samples
+        return _draw_noise(rng, require_count("num_samples", count), spec.shape)
+    check_batch(spec, "noise", noise)
+    if num_samples not in (None, len(noise)):
+        raise InputError(f"num_samples is {num_samples}, but noise holds {len(noise)}")
+    return jnp.asarray(noise, jnp.float32)
+
+
+def check_batch(spec: Spec, name: str, images: Images) -> None:
+    if jnp.shape(images)[1:] != spec.shape or not len(images):
+        expected = ", ".join(map(str, spec.shape))
+        raise InputError(f"{name} must have shape (batch, {expected}), not {jnp.shape(images)}")
+    if not jnp.issubdtype(images.dtype, jnp.floating):
+        raise InputError(f"{name} must hold floats, with images in [−1, 1], not {images.dtype}")
+
+
+@jax.jit(static_argnames=("count", "shape"))
+def _draw_noise(rng: Array, count: int, shape: tuple[int, ...]) -> Images:
+    return loop.starting_noise(example_keys(rng, jnp.arange(count)), shape)
+
+
+@jax.jit(static_argnames="plan")
+def _sample(params: Params, rng: Array, noise: Images, plan: Plan) -> Images:
+    return to_user_units(plan.run(denoiser(params), rng, noise).x)
+
+
+def _denoise(params: Params, x_t: Images, level: Level) -> Images:
+    check_batch(params.spec, "x_t", x_t)
+    return to_x0(params.spec.diffusion.prediction, level, x_t, _network(params, x_t, level))
 
 
 @jax.jit
@@ -155,9 +177,8 @@ def _network(params: Params, x_t: Images, level: Level, dropout_keys: Keys | Non
     return jnp.asarray(output)
 
 
-def _check_batch(spec: Spec, name: str, images: Images) -> None:
-    if jnp.shape(images)[1:] != spec.shape:
-        expected = ", ".join(map(str, spec.shape))
-        raise InputError(f"{name} must have shape (batch, {expected}), not {jnp.shape(images)}")
-    if not jnp.issubdtype(images.dtype, jnp.floating):
-        raise InputError(f"{name} must hold floats, with images in [−1, 1], not {images.dtype}")
+def _level_of(spec: Spec, x_t: Images, t: Timestep) -> Level:
+    check_batch(spec, "x_t", x_t)
+    if jnp.shape(t) not in ((), (1,), x_t.shape[:1]):
+        raise InputError(f"t must be a scalar or have shape ({len(x_t)},), not {jnp.shape(t)}")
+    return spec.schedule.level(t, x_t)

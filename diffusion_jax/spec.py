@@ -2,18 +2,30 @@
 
 import dataclasses
 import functools
-from typing import Literal, get_args
+import shlex
+from numbers import Real
+from typing import Annotated, Any, Literal
 
-from diffusion_jax.errors import InputError, require_one_of
+from annotated_types import Ge, Gt, Le
+
+from diffusion_jax.errors import InputError, require_count, require_one_of
 from diffusion_jax.networks.unet import Architecture
 from diffusion_jax.process.gaussians import Variance
-from diffusion_jax.process.schedules import Schedule, cosine_schedule, linear_schedule
+from diffusion_jax.process.schedules import (
+    Schedule,
+    cosine_schedule,
+    linear_schedule,
+    scaled_linear_schedule,
+)
 from diffusion_jax.process.targets import Target
 from diffusion_jax.sampling.ancestral import Ancestral
-from diffusion_jax.sampling.ddim import DDIM
+from diffusion_jax.sampling.clipping import Threshold
+from diffusion_jax.sampling.fitted import MAX_FITTED_STEPS, Fitted
 from diffusion_jax.sampling.loop import Sampler
+from diffusion_jax.sampling.multistep import Multistep
+from diffusion_jax.sampling.plans import SAMPLERS, Clip, Plan, SamplerName, make_plan
 
-SamplerName = Literal["ancestral", "ddim"]
+Side = Annotated[int, Gt(0), Le(4096)]
 
 # Sampling starts from N(0, I), which is wrong if x_T still holds more of the signal than this.
 MAX_FINAL_ALPHA_BAR = 0.01
@@ -21,9 +33,9 @@ MAX_FINAL_ALPHA_BAR = 0.01
 
 @dataclasses.dataclass(frozen=True)
 class Diffusion:
-    schedule: Literal["linear", "cosine"] = "linear"
+    schedule: Literal["linear", "scaled_linear", "cosine"] = "linear"
     steps: int = 1000  # T
-    beta_start: float = 1e-4  # of the linear schedule
+    beta_start: float = 1e-4  # of the linear schedules
     beta_end: float = 0.02
     prediction: Target = "eps"
 
@@ -38,7 +50,8 @@ class Diffusion:
     def build(self) -> Schedule:
         if self.schedule == "cosine":
             return cosine_schedule(self.steps)
-        return linear_schedule(self.steps, self.beta_start, self.beta_end)
+        linear = linear_schedule if self.schedule == "linear" else scaled_linear_schedule
+        return linear(self.steps, self.beta_start, self.beta_end)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,29 +59,78 @@ class Sampling:
     """What `sample` does unless it is told otherwise."""
 
     sampler: SamplerName = "ancestral"
-    steps: int | None = None  # None is all T
+    steps: int | None = None  # None is the sampler's own default
     variance: Variance = "beta"  # σ² of the ancestral sampler and of the KL loss
     clip: bool = True
+    threshold_limit: Annotated[float, Ge(1), Le(1e6)] = 1.0  # above 1, `clip` is dynamic
+    threshold_quantile: Annotated[float, Gt(0), Le(1)] = 0.995
 
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
-    shape: tuple[int, int, int]  # height, width, channels
+    shape: tuple[Side, Side, Side]  # height, width, channels
     network: Architecture
     diffusion: Diffusion
     sampling: Sampling
+    fits: tuple[Fitted, ...] = ()  # at most one for each step count
+    source: str = dataclasses.field(default="MODEL", compare=False)  # only for messages
 
     @functools.cached_property
     def schedule(self) -> Schedule:
         return self.diffusion.build()
 
-    def plan(
-        self, sampler: str | Sampler | None = None, steps: int | None = None
-    ) -> tuple[Sampler, Schedule]:
-        """The sampler and the levels it visits, with this model's defaults filled in."""
+    def partial_schedule(self, strength: float) -> Schedule:
+        """This share of the chain, from the data's end."""
+        if not isinstance(strength, Real) or not 0 < strength <= 1:
+            raise InputError(f"strength must be a number above 0 and at most 1, not {strength!r}")
+        return self.schedule.pick(range(max(2, round(strength * self.diffusion.steps))))
+
+    def with_fits(self, *fits: Fitted) -> "Spec":
+        """A later fit takes the place of an earlier one for the same step count."""
+        by_steps = {fit.depth: fit for fit in (*self.fits, *fits)}
+        return dataclasses.replace(self, fits=tuple(by_steps[n] for n in sorted(by_steps)))
+
+    def stored_fields(self) -> dict[str, Any]:
+        """Fits are stored apart, since they can be made after the rest is written."""
+        return {k: v for k, v in dataclasses.asdict(self).items() if k not in ("fits", "source")}
+
+    def sampler(self, sampler: str | Sampler | None, steps: int | None = None) -> Sampler:
         sampler = self.sampling.sampler if sampler is None else sampler
-        steps = self.sampling.steps if steps is None else steps
-        if not isinstance(sampler, Sampler):
-            require_one_of("sampler", sampler, get_args(SamplerName))
-            sampler = {"ancestral": Ancestral(self.sampling.variance), "ddim": DDIM()}[sampler]
-        return sampler, self.schedule if steps is None else self.schedule.strided(steps)
+        if isinstance(sampler, Sampler):
+            return sampler
+        require_one_of("sampler", sampler, [*SAMPLERS, "fitted"])
+        if sampler == "fitted":
+            return self._fit(steps)
+        return Ancestral(self.sampling.variance) if sampler == "ancestral" else SAMPLERS[sampler]()
+
+    def plan(
+        self,
+        sampler: str | Sampler | None = None,
+        steps: int | None = None,
+        clip: Clip | None = None,
+        strength: float = 1.0,
+    ) -> Plan:
+        """How to sample, with this model's defaults filled in."""
+        schedule = self.partial_schedule(strength)
+        sampler, own = self.sampler(sampler, steps), self.sampling
+        if isinstance(sampler, Fitted):
+            return make_plan(schedule, sampler, steps, clip or False)
+        # A solver's few steps would leave the ancestral sampler's images full of grain.
+        too_few = isinstance(sampler, Ancestral) and isinstance(self.sampler(None), Multistep)
+        if steps is None and own.steps is not None and not too_few:
+            steps = min(own.steps, schedule.num_steps)
+        if clip is None:
+            clip = own.clip and Threshold(own.threshold_quantile, own.threshold_limit)
+        return make_plan(schedule, sampler, steps, clip)
+
+    def _fit(self, steps: int | None) -> Fitted:
+        by_steps = {fit.depth: fit for fit in self.fits}
+        steps = max(by_steps, default=10) if steps is None else steps
+        if require_count("steps", steps, MAX_FITTED_STEPS) not in by_steps:
+            others = f" (it has {', '.join(map(str, by_steps))})" if by_steps else ""
+            raise InputError(
+                f"this model has no sampler fitted for {steps} steps{others}; call dj.fit_sampler, "
+                f"or run: diffusion-jax --mode=fit_sampler --model={shlex.quote(self.source)} "
+                f"--steps={steps}"
+            )
+        return by_steps[steps]

@@ -2,6 +2,8 @@ import os
 import re
 
 os.environ["JAX_PLATFORMS"] = "cpu"
+# Tiny networks spend their time compiling. CI runs the wheel and tests/peer with full optimisation.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 import hypothesis
 import jax
@@ -24,6 +26,7 @@ def private_caches(tmp_path_factory):
     cache = tmp_path_factory.mktemp("cache")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(cache))
+        patch.setenv("XDG_DATA_HOME", str(cache / "data"))
         jax.config.update("jax_compilation_cache_dir", str(cache / "diffusion_jax" / "compiled"))
         yield
 

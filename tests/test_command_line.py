@@ -60,6 +60,14 @@ def test_every_form_of_output_holds_the_librarys_samples(model, params, tmp_path
     np.testing.assert_array_equal(grid[12:20, 22:30], samples[6])
 
 
+def test_sampler_flags_are_the_librarys_options(model, params, tmp_path):
+    flags = ["--sampler=dpm_solver", "--order=2", "--stochastic", "--grid=karras", "--clip=dynamic"]
+    assert main(sample_flags(model, tmp_path / "a.npz", "--num_samples=4", *flags)) == 0
+    sampler = dj.DPMSolver(2, stochastic=True, grid="karras")
+    expected = dj.sample(params, jax.random.key(0), 4, sampler=sampler, clip=dj.Threshold())
+    np.testing.assert_allclose(np.load(tmp_path / "a.npz")["samples"], expected * 255, atol=0.6)
+
+
 def test_50000_samples_are_written_without_being_held(tmp_path):
     batches = (np.full((250, 32, 32, 3), i, np.uint8) for i in range(200))
     tracemalloc.start()
@@ -84,6 +92,11 @@ def test_nan_samples_are_an_error_and_the_old_file_stays(params, tmp_path, capsy
         ("--model=other", "either"),
         ("--sampler=euler", "ancestral, ddim"),
         ("--steps=0", "from 1 to 1000"),
+        ("--steps=5,8", "one number"),
+        ("--eta=0.5", "not an option of Ancestral"),
+        ("--grid=cubic", "karras"),
+        ("--format=diffusers", "--mode=export"),
+        ("--workdir=runs/typo", "no checkpoint"),
         ("--num_samples=0", "at least 1"),
         ("--num_samples=10000000", "too many for one grid"),
         ("--batch_size=6", "4 devices"),
@@ -178,7 +191,11 @@ def test_cifar10_is_the_papers_recipe():
     paper |= {"optimizer": "adam", "loss": "simple", "clip_norm": 1, "ema_decay": 0.9999}
     assert dataclasses.asdict(config.train).items() >= paper.items()
     assert config.data.flip and config.network.dropout == 0.1
-    assert config.spec.plan() == (dj.Ancestral("beta"), dj.linear_schedule(1000, 1e-4, 0.02))
+    assert config.spec.plan() == (
+        dj.Ancestral("beta"),
+        dj.linear_schedule(1000, 1e-4, 0.02),
+        dj.Threshold(limit=1),
+    )
 
 
 def test_a_terminal_gets_a_bar(monkeypatch):

@@ -11,6 +11,7 @@ from helpers import ROOT, flat, normal, tiny_config
 
 import diffusion_jax as dj
 from diffusion_jax import parallel
+from diffusion_jax.config import read_config
 from diffusion_jax.generation import generate
 
 KEY = jax.random.key(1)
@@ -28,7 +29,7 @@ def test_a_sample_is_the_same_in_any_batch_and_on_any_devices(params):
     many = dj.sample(params, KEY, num_samples=64, steps=22)
     np.testing.assert_allclose(dj.sample(params, KEY, 8, steps=22), many[:8], atol=1e-4)
     plan, progress = params.spec.plan(steps=22), []
-    batches = list(generate(parallel.local_mesh(), params, KEY, 13, *plan, 8, progress.append))
+    batches = list(generate(parallel.local_mesh(), params, KEY, 13, plan, 8, progress.append))
     assert [len(batch) for batch in batches] == [8, 5]
     np.testing.assert_allclose(np.concatenate(batches), many[:13], atol=1e-4)
     assert progress == sorted(progress) and len(progress) > 10 and progress[-1] == 1
@@ -40,6 +41,33 @@ def test_sample_works_under_the_callers_transformations(params):
     np.testing.assert_allclose(jax.jit(dj.sample)(params, keys[0]), expected[0], atol=1e-4)
     for mapped in (jax.vmap(dj.sample, (None, 0)), jax.pmap(dj.sample, in_axes=(None, 0))):
         np.testing.assert_allclose(mapped(params, keys), expected, atol=1e-4)
+
+
+def test_a_second_call_compiles_nothing(params, caplog):
+    dj.sample(params, KEY, 2, sampler=dj.UniPC(2), steps=4)
+    other, key = jax.tree.map(lambda w: w * 2, params), jax.random.key(5)
+    with jax.log_compiles():
+        dj.sample(other, key, 2, sampler=dj.UniPC(2), steps=4)
+    assert not caplog.records
+
+
+def test_the_gradient_of_a_sample_is_right_and_its_memory_does_not_grow_with_the_steps(params):
+    def brightness(noise, steps):
+        return dj.sample(params, KEY, sampler="unipc", steps=steps, noise=noise).mean()
+
+    noise, direction = normal(0, 1, 8, 8, 3), normal(1, 1, 8, 8, 3)
+    gradient = jax.jit(jax.grad(brightness), static_argnums=1)
+    few, many = (gradient.lower(noise, steps).compile() for steps in (4, 104))
+    growth = many.memory_analysis().temp_size_in_bytes - few.memory_analysis().temp_size_in_bytes
+    assert growth / 100 < 8 * noise.nbytes  # the sampler's state; the activations are 100 times it
+    up, down = (brightness(noise + d * direction, 4) for d in (1e-4, -1e-4))
+    assert np.vdot(few(noise), direction) == pytest.approx(float(up - down) / 2e-4, rel=0.1)
+
+
+def test_defaults_follow_the_model_but_never_starve_the_ancestral_sampler():
+    spec = read_config(tiny_config(sampling__sampler="unipc", sampling__steps=12)).spec
+    steps = [spec.plan(name).levels.num_steps for name in (None, "ddim", "ancestral")]
+    assert steps == [12, 12, 1000] and spec.plan(clip=False).threshold is None
 
 
 def test_ddim_from_given_noise_is_the_public_equations_in_a_loop(params):
@@ -61,6 +89,8 @@ def test_ddim_from_given_noise_is_the_public_equations_in_a_loop(params):
         ({"sampler": "euler"}, "ancestral, ddim"),
         ({"steps": 0}, "from 1 to 1000"),
         ({"steps": 1001}, "from 1 to 1000"),
+        ({"sampler": "fitted", "steps": 7}, "--mode=fit_sampler .* --steps=7"),
+        ({"noise": np.zeros((0, 8, 8, 3))}, "shape"),
         ({"num_samples": 0}, "at least 1"),
         ({"noise": np.zeros((2, 3, 8, 8))}, r"\(batch, 8, 8, 3\)"),
         ({"noise": np.zeros((2, 8, 8, 3)), "num_samples": 3}, "holds 2"),
@@ -71,7 +101,7 @@ def test_sample_refuses_bad_arguments(params, arguments, message):
         dj.sample(params, KEY, **arguments)
 
 
-@pytest.mark.parametrize("sampler", ["ancestral", "ddim"])
+@pytest.mark.parametrize("sampler", ["ancestral", "ddim", "unipc"])
 def test_sample_stays_float32_when_the_caller_enables_float64(params, sampler):
     with jax.enable_x64():
         assert dj.sample(params, KEY, 1, sampler=sampler).dtype == np.float32

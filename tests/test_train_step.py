@@ -154,7 +154,7 @@ def test_the_papers_step_and_sampler_lower_for_eight_accelerators(platform):
         )
 
     state = placed(jax.eval_shape(lambda: new_state(config, jax.random.key(0))), WHOLE)
-    start, advance = sampling_programs(mesh, spec.shape, *spec.plan())
+    start, advance = sampling_programs(mesh, spec.shape, spec.plan())
     trajectory = jax.eval_shape(start, jax.random.key(0), np.arange(128))
     programs = [
         (parallel_train_step(mesh), state, placed(pixels(0, 128, 32, 32, 3), SPLIT)),

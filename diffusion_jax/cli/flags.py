@@ -7,7 +7,17 @@ from typing import NoReturn
 
 from diffusion_jax.errors import InputError
 
-SAMPLE_FLAGS = ("model", "output", "num_samples", "seed", "batch_size", "sampler", "steps")
+SAMPLER_OPTIONS = ("grid", "order", "eta", "stochastic")
+# Besides these, every mode takes --workdir and --config.
+FLAGS_OF_MODE = {
+    "train": (),
+    "sample": (
+        *("model", "output", "num_samples", "seed", "batch_size"),
+        *("sampler", "steps", "clip", *SAMPLER_OPTIONS),
+    ),
+    "fit_sampler": ("model", "steps", "seed", "examples", "iterations"),
+    "export": ("model", "output", "format"),
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -17,49 +27,84 @@ class _Parser(argparse.ArgumentParser):
 
 def parse_flags(argv: Sequence[str]) -> argparse.Namespace:
     """The result's `overrides` holds the `--config.FIELD` flags, which ml_collections reads."""
-    parser = _Parser(description="Train a diffusion model, or sample from one.", allow_abbrev=False)
-    parser.add_argument("--mode", choices=("train", "sample"), default="train")
-    parser.add_argument(
-        "--workdir", metavar="DIR", help="the run's folder; training's default is runs/CONFIG"
+    parser = _build_parser()
+    flags, overrides = parser.parse_known_args(argv)
+    flags.overrides = overrides
+    for mode, names in FLAGS_OF_MODE.items():
+        for name in names:
+            if getattr(flags, name) is not None and name not in FLAGS_OF_MODE[flags.mode]:
+                hint = "; training takes --config.FIELD=VALUE" * (flags.mode == "train")
+                parser.error(f"--{name} is for --mode={mode}{hint}")
+    if flags.mode == "train":
+        if not flags.config:
+            parser.error("training needs --config, such as --config=quickstart")
+        if flags.workdir is None:
+            flags.workdir = str(Path("runs", Path(flags.config).stem))
+    elif overrides:
+        parser.error(f"--mode={flags.mode} does not take {overrides[0]}")
+    elif (flags.workdir is None) == (flags.model is None):
+        parser.error(f"--mode={flags.mode} needs either --workdir or --model")
+    if "" in (flags.workdir, flags.model):
+        parser.error("--workdir or --model is empty")
+    if flags.mode == "export" and not flags.output:
+        parser.error("--mode=export needs --output, a new folder")
+    if flags.mode == "fit_sampler" and not flags.steps:
+        parser.error("--mode=fit_sampler needs --steps, such as --steps=10")
+    if flags.mode == "sample" and len(flags.steps or ()) > 1:
+        parser.error("--mode=sample takes one number as --steps")
+    return flags
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(description="Train a diffusion model, or use one.", allow_abbrev=False)
+    add = parser.add_argument
+    add("--mode", choices=FLAGS_OF_MODE, default="train")
+    add("--workdir", metavar="DIR", help="the run's folder; training's default is runs/CONFIG")
+    add(
+        "--model",
+        metavar="SOURCE",
+        help="in place of --workdir, outside training: a workdir, a checkpoint, an export, "
+        "a diffusers folder, or a hub id such as google/ddpm-cifar10-32",
     )
-    train = parser.add_argument_group("--mode=train starts a run, or resumes it")
-    train.add_argument(
+
+    add = parser.add_argument_group("--mode=train starts a run, or resumes it").add_argument
+    add(
         "--config",
         help="a config file, or a bundled one's name, such as quickstart or cifar10; "
         "change a field with --config.FIELD=VALUE, as in --config.train.steps=1000",
     )
-    sample = parser.add_argument_group("--mode=sample draws from the newest checkpoint")
-    sample.add_argument(
-        "--model", metavar="DIR", help="a workdir or one checkpoint, in place of --workdir"
-    )
-    sample.add_argument("--output", help="a .png grid, an .npz file or a new folder")
-    sample.add_argument("--num_samples", type=_positive, metavar="N", help="default: 16")
-    sample.add_argument("--seed", type=int, help="default: 0")
-    sample.add_argument("--batch_size", type=_positive, metavar="N", help="over all devices")
-    sample.add_argument("--sampler", help="ancestral or ddim; default: the model's")
-    sample.add_argument("--steps", type=int, metavar="N", help="default: the model's")
 
-    flags, overrides = parser.parse_known_args(argv)
-    flags.overrides = overrides
-    if flags.mode == "train":
-        if not flags.config:
-            parser.error("training needs --config, such as --config=quickstart")
-        for name in SAMPLE_FLAGS:
-            if getattr(flags, name) is not None:
-                parser.error(f"--{name} is for --mode=sample; training takes --config.FIELD=VALUE")
-        if flags.workdir is None:
-            flags.workdir = str(Path("runs", Path(flags.config).stem))
-    else:
-        if overrides:
-            parser.error(f"--mode=sample does not take {overrides[0]}")
-        if (flags.workdir is None) == (flags.model is None):
-            parser.error("--mode=sample needs either --workdir or --model")
-    if "" in (flags.workdir, flags.model):
-        parser.error("--workdir or --model is empty")
-    return flags
+    add = parser.add_argument_group("--mode=sample draws images").add_argument
+    add("--output", help="a .png grid, an .npz file or a new folder")
+    add("--num_samples", type=_positive, metavar="N", help="default: 16")
+    add("--seed", type=int, help="default: 0")
+    add("--batch_size", type=_positive, metavar="N", help="over all devices")
+    add("--sampler", help="ancestral, ddim, dpm_solver, unipc or fitted; default: the model's")
+    add("--steps", type=_numbers, metavar="N", help="network evaluations; default: the model's")
+    add("--clip", choices=("none", "plain", "dynamic"), help="of x0; default: the model's")
+    add("--grid", help="even, quadratic, log_snr or karras")
+    add("--order", type=int, metavar="N", help="of dpm_solver or unipc, from 1 to 3")
+    add("--eta", type=float, help="of ddim, from 0 to 1")
+    add("--stochastic", action="store_const", const=True, help="for dpm_solver")
+
+    title = "--mode=fit_sampler fits a solver for each of --steps, such as 5,8,10"
+    add = parser.add_argument_group(title).add_argument
+    add("--examples", type=_positive, metavar="N", help="converged solutions to aim at")
+    add("--iterations", type=_positive, metavar="N", help="of gradient descent")
+
+    add = parser.add_argument_group("--mode=export writes the model to --output").add_argument
+    add("--format", choices=("safetensors", "diffusers"), help="default: safetensors")
+    return parser
 
 
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number, at least 1, not {text!r}")
     return int(text)
+
+
+def _numbers(text: str) -> list[int]:
+    try:
+        return [int(part) for part in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be a whole number, not {text!r}") from None

@@ -2,49 +2,60 @@
 
 import argparse
 import contextlib
-
-import jax
+import dataclasses
 
 from diffusion_jax import parallel
 from diffusion_jax.cli.compilation_cache import enable_compilation_cache
-from diffusion_jax.config import MAX_SEED
+from diffusion_jax.cli.flags import SAMPLER_OPTIONS
+from diffusion_jax.cli.inputs import key_of, source_of
 from diffusion_jax.errors import InputError
 from diffusion_jax.files import local_path
 from diffusion_jax.generation import generate
 from diffusion_jax.model import DEFAULT_NUM_SAMPLES
 from diffusion_jax.progress import Progress, say
-from diffusion_jax.storage.checkpoints import load
+from diffusion_jax.sampling.clipping import Threshold
+from diffusion_jax.sampling.plans import Clip, Plan
+from diffusion_jax.spec import Spec
+from diffusion_jax.storage.models import load_located
 from diffusion_jax.storage.samples import to_pixels, write_samples
+
+CLIPS: dict[str, Clip] = {"none": False, "plain": True, "dynamic": Threshold()}
 
 
 def run(flags: argparse.Namespace) -> int:
-    count, seed = flags.num_samples or DEFAULT_NUM_SAMPLES, flags.seed or 0
-    if not 0 <= seed <= MAX_SEED:
-        raise InputError(f"--seed must lie from 0 to {MAX_SEED}, not {seed}")
-    output = local_path(flags.output or f"samples_seed{seed}.png")
     enable_compilation_cache()
+    count, rng = flags.num_samples or DEFAULT_NUM_SAMPLES, key_of(flags)
+    output = local_path(flags.output or f"samples_seed{flags.seed or 0}.png")
     mesh = parallel.local_mesh()
     if flags.batch_size:
         parallel.check_batch_size(mesh, "--batch_size", flags.batch_size)
-    params = load(flags.model or flags.workdir)
-    sampler, schedule = params.spec.plan(flags.sampler, flags.steps)
+    params = load_located(source_of(flags))
+    plan = _plan(params.spec, flags)
 
-    if flags.config:
-        say("--config is not used: the checkpoint describes the model.")
     say(f"Devices: {parallel.describe(mesh)}, computing in {params.spec.network.compute_dtype}")
-    say(f"Drawing {count:,} samples with {sampler} in {schedule.num_steps:,} steps")
-    evaluations = count * schedule.num_steps
+    say(f"Drawing {count:,} samples with {plan.sampler} in {plan.levels.num_steps:,} steps")
+    evaluations = count * plan.levels.num_steps
     with contextlib.closing(Progress("Denoising steps", evaluations)) as progress:
         images = generate(
             mesh,
             params,
-            jax.random.key(seed),
+            rng,
             count,
-            sampler,
-            schedule,
+            plan,
             flags.batch_size,
             on_progress=lambda fraction: progress.show(int(fraction * evaluations)),
         )
         write_samples(output, (count, *params.spec.shape), map(to_pixels, images))
     say(f"Samples: {output}")
     return 0
+
+
+def _plan(spec: Spec, flags: argparse.Namespace) -> Plan:
+    (steps,) = flags.steps or [None]
+    sampler = spec.sampler(flags.sampler, steps)
+    for name in SAMPLER_OPTIONS:
+        if (value := getattr(flags, name)) is not None:
+            if name not in vars(sampler):
+                raise InputError(f"--{name} is not an option of {sampler}; see --help")
+            sampler = dataclasses.replace(sampler, **{name: value})  # type: ignore[type-var]
+    return spec.plan(sampler, steps, CLIPS.get(flags.clip))

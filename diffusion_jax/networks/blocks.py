@@ -1,6 +1,7 @@
 """The UNet's layers. Weights are float32; each layer computes in the dtype of its input."""
 
 import zlib
+from collections.abc import Callable
 from typing import Literal
 
 import flax.linen as nn
@@ -27,16 +28,21 @@ def dense(x: Array, features: int, name: str, scale: float = 1.0) -> Array:
 
 
 def conv(
-    x: Features, features: int, name: str, scale: float = 1.0, stride: Literal[1, 2] = 1
+    x: Features,
+    features: int,
+    name: str,
+    scale: float = 1.0,
+    stride: Literal[1, 2] = 1,
+    padding: Literal["SAME", 1] = "SAME",
 ) -> Features:
     """3×3. With stride 2, SAME pads an even side right and below, as the paper does."""
     init = _uniform_fan_average(scale)
-    return nn.Conv(features, (3, 3), stride, "SAME", dtype=x.dtype, kernel_init=init, name=name)(x)
+    return nn.Conv(features, (3, 3), stride, padding, dtype=x.dtype, kernel_init=init, name=name)(x)
 
 
-def timestep_embedding(time: Float[Array, " batch"], features: int) -> Embedding:
-    """[sin, cos] of t · 10000^(−i / (half − 1)), in float32: bfloat16 cannot tell 999 from 1000."""
-    frequencies = 10_000.0 ** -np.linspace(0, 1, features // 2)
+def timestep_embedding(time: Float[Array, " batch"], features: int, shift: int) -> Embedding:
+    """[sin, cos] of t · 10000^(−i / (half − shift)). In bfloat16, t = 999 would be 1000."""
+    frequencies = 10_000.0 ** -(np.arange(features // 2) / (features // 2 - shift))
     angles = time[:, None] * jnp.asarray(frequencies, jnp.float32)
     return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
 
@@ -78,16 +84,19 @@ class GroupNorm(nn.Module):
         return (wide * gain + (bias - mean * gain)).astype(x.dtype)
 
 
+Norm = Callable[..., GroupNorm]  # makes one, given its name
+
+
 class ResidualBlock(nn.Module):
     features: int
-    groups: int
+    norm: Norm
     dropout_rate: float
 
     @nn.compact
     def __call__(self, x: Features, embedding: Embedding, dropout_keys: Keys | None) -> Features:
-        h = conv(nn.silu(GroupNorm(self.groups, name="norm1")(x)), self.features, "conv1")
+        h = conv(nn.silu(self.norm(name="norm1")(x)), self.features, "conv1")
         h += dense(nn.silu(embedding), self.features, "time")[:, None, None]
-        h = nn.silu(GroupNorm(self.groups, name="norm2")(h))
+        h = nn.silu(self.norm(name="norm2")(h))
         if dropout_keys is not None and self.dropout_rate:
             address = np.uint32(zlib.crc32("/".join(self.path).encode()))
             h = dropout(h, self.dropout_rate, fold_each(dropout_keys, address))
@@ -96,14 +105,18 @@ class ResidualBlock(nn.Module):
 
 
 class AttentionBlock(nn.Module):
-    """Self-attention over all positions, with one head."""
+    """Self-attention over all positions."""
 
-    groups: int
+    norm: Norm
+    head_channels: int | None  # None is one head
 
     @nn.compact
     def __call__(self, x: Features) -> Features:
         batch, channels = x.shape[0], x.shape[-1]
-        h = GroupNorm(self.groups, name="norm")(x).reshape(batch, -1, 1, channels)
-        query, key, value = (dense(h, channels, name) for name in ("query", "key", "value"))
-        h = jax.nn.dot_product_attention(query, key, value)
+        h = self.norm(name="norm")(x).reshape(batch, -1, channels)
+        heads = (*h.shape[:2], -1, self.head_channels or channels)
+        query, key, value = (
+            dense(h, channels, n).reshape(heads) for n in ("query", "key", "value")
+        )
+        h = jax.nn.dot_product_attention(query, key, value).reshape(h.shape)
         return x + dense(h, channels, "out", NEAR_ZERO).reshape(x.shape)

@@ -81,10 +81,8 @@ def draw_timestep(schedule: Schedule, distribution: Timesteps, key: Array) -> In
         case "uniform":
             return jax.random.randint(key, (), 0, schedule.num_steps)
         case "log_snr_normal":
-            alpha_bar = schedule.tables.alpha_bar
-            half_log_snr = np.log(alpha_bar / (1 - alpha_bar)) / 2
             drawn = HALF_LOG_SNR_MEAN + HALF_LOG_SNR_STD * jax.random.normal(key)
-            return jnp.argmin(jnp.abs(drawn - half_log_snr))
+            return jnp.argmin(jnp.abs(drawn - schedule.half_log_snr))
 
 
 def _positive_variances(schedule: Schedule, variance: Variance) -> Table:

@@ -5,6 +5,7 @@ Timesteps count from 0 to T − 1, as in the paper's code: our t = 0 is the pape
 
 import dataclasses
 import functools
+from collections.abc import Iterable
 from numbers import Integral
 from typing import NamedTuple
 
@@ -51,7 +52,7 @@ class Schedule:
     """A chain of noise levels. It is a pytree with no leaves, so it stays float64 under `jit`."""
 
     signal_powers: tuple[float, ...]  # ᾱ at each step
-    times: tuple[int, ...]  # each step's timestep in the chain that the network was trained on
+    times: tuple[float, ...]  # each step's timestep in the chain that the network was trained on
 
     def __repr__(self) -> str:
         return f"Schedule({self.num_steps} steps, final ᾱ {self.signal_powers[-1]:.3g})"
@@ -69,6 +70,12 @@ class Schedule:
         beta_tilde = beta * (1 - alpha_bar_prev) / (1 - alpha_bar)
         return Tables(beta, alpha, alpha_bar, alpha_bar_prev, beta_tilde)
 
+    @functools.cached_property
+    def half_log_snr(self) -> Table:
+        """λ = log(signal / noise), the variable that solvers step in."""
+        alpha_bar = self.tables.alpha_bar
+        return np.log(alpha_bar / (1 - alpha_bar)) / 2
+
     @property
     def betas(self) -> Float[Array, " steps"]:
         return jnp.asarray(self.tables.beta)
@@ -82,16 +89,18 @@ class Schedule:
         tables = np.array(self.times), np.sqrt(alpha_bar), np.sqrt(1 - alpha_bar)
         return Level(*(at(table, t, *operands) for table in tables))
 
-    def strided(self, steps: int) -> "Schedule":
-        """The shorter chain through `steps` evenly spaced levels, the noisiest among them."""
-        if not isinstance(steps, Integral) or not 1 <= steps <= self.num_steps:
-            raise InputError(
-                f"steps must be a whole number from 1 to {self.num_steps}, not {steps!r}"
-            )
-        kept = np.round(np.arange(1, steps + 1) * self.num_steps / steps).astype(int) - 1
-        return Schedule(
-            tuple(self.signal_powers[t] for t in kept), tuple(self.times[t] for t in kept)
-        )
+    def pick(self, steps: Iterable[int]) -> "Schedule":
+        """The chain through these of our steps."""
+        return Schedule(*zip(*((self.signal_powers[t], self.times[t]) for t in steps), strict=True))
+
+    def through(self, times: Table) -> "Schedule":
+        """The chain through any real timesteps, with λ linear between whole ones."""
+        half_log_snr = np.interp(times, self.times, self.half_log_snr)
+        alpha_bar = 1 / (1 + np.exp(-2 * half_log_snr))
+        return Schedule(tuple(alpha_bar.tolist()), tuple(times.tolist()))
+
+    def times_of(self, half_log_snr: Table) -> Table:
+        return np.interp(-half_log_snr, -self.half_log_snr, self.times)
 
 
 def linear_schedule(
@@ -100,6 +109,13 @@ def linear_schedule(
     """β_t rises linearly from `beta_start` to `beta_end` (Ho et al. 2020, section 4)."""
     _check_length(num_steps)
     return _from_betas(np.linspace(beta_start, beta_end, num_steps))
+
+
+def scaled_linear_schedule(num_steps: int, beta_start: float, beta_end: float) -> Schedule:
+    """√β_t rises linearly (Rombach et al. 2022)."""
+    _check_length(num_steps)
+    first, last = np.sqrt(np.maximum([beta_start, beta_end], 0))
+    return _from_betas(np.linspace(first, last, num_steps) ** 2)
 
 
 def cosine_schedule(num_steps: int = 1000, offset: float = 0.008) -> Schedule:

@@ -3,12 +3,11 @@
 import dataclasses
 
 import numpy as np
-from jax import Array
-from jaxtyping import Int
 
 from diffusion_jax.process.gaussians import Variance, posterior, reverse_variances
 from diffusion_jax.process.schedules import Batch, Schedule, at
-from diffusion_jax.sampling.loop import Memory, Sampler
+from diffusion_jax.sampling.grids import Grid
+from diffusion_jax.sampling.loop import Memory, Sampler, Step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,9 +15,10 @@ class Ancestral(Sampler):
     """x_{t−1} = μ̃_t(x_t, x̂_0) + σ_t z, with no noise at the last step. Algorithm 2."""
 
     variance: Variance = "beta"
+    grid: Grid = "even"
 
     def step(
-        self, schedule: Schedule, t: Int[Array, ""], x: Batch, x0: Batch, z: Batch, memory: Memory
+        self, schedule: Schedule, t: Step, x: Batch, x0: Batch, z: Batch, memory: Memory
     ) -> tuple[Batch, Memory]:
         mean, _ = posterior(schedule, x0, x, t)
         sigma = np.append(0.0, np.sqrt(reverse_variances(schedule, self.variance)[1:]))

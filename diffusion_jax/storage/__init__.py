@@ -1,1 +1,1 @@
-"""What goes to disk: checkpoints and samples."""
+"""What goes to and comes from disk: checkpoints, exports, fits and samples."""

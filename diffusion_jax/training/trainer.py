@@ -16,8 +16,9 @@ from diffusion_jax.data.sources import open_source
 from diffusion_jax.errors import InputError
 from diffusion_jax.generation import generate
 from diffusion_jax.progress import say
-from diffusion_jax.storage.checkpoints import CheckpointWriter, latest_checkpoint, read_record
+from diffusion_jax.storage.checkpoints import CheckpointWriter, read_record
 from diffusion_jax.storage.samples import grid_size, to_pixels, write_samples
+from diffusion_jax.storage.sources import latest_checkpoint
 from diffusion_jax.training import resuming
 from diffusion_jax.training.interrupts import Interrupted, deferred_signals
 from diffusion_jax.training.logs import Logs
@@ -141,7 +142,7 @@ def _preview(mesh: Mesh, state: TrainState, workdir: Path, step: int) -> Path:
     count, path = config.train.preview_samples, _preview_path(workdir, step)
     steps = min(config.train.preview_steps, spec.diffusion.steps)
     plan = spec.plan(config.train.preview_sampler, steps)
-    images = generate(mesh, state.ema, jax.random.key(config.seed), count, *plan)
+    images = generate(mesh, state.ema, jax.random.key(config.seed), count, plan)
     write_samples(path, (count, *spec.shape), map(to_pixels, images))
     return path
 

@@ -11,7 +11,7 @@ import filelock
 from diffusion_jax.config import Config
 from diffusion_jax.errors import InputError
 from diffusion_jax.files import replacing
-from diffusion_jax.storage.checkpoints import is_checkpoint, latest_checkpoint
+from diffusion_jax.storage.sources import is_checkpoint, latest_checkpoint
 
 OUR_FILES = ("config.json", "metrics.jsonl", "checkpoints", "samples")
 

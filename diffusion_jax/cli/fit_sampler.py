@@ -1,0 +1,70 @@
+"""--mode=fit_sampler"""
+
+import argparse
+import contextlib
+import itertools
+import tempfile
+
+from diffusion_jax.cli.compilation_cache import enable_compilation_cache
+from diffusion_jax.cli.inputs import key_of, source_of
+from diffusion_jax.errors import InputError, require_count
+from diffusion_jax.fitting.converged import converged_paths, fine_levels, rmse
+from diffusion_jax.fitting.fit import (
+    EXAMPLES,
+    ITERATIONS,
+    SOLVING_BATCH_SIZE,
+    Examples,
+    fit,
+    solve_examples,
+)
+from diffusion_jax.model import Params, sample, starting_noise
+from diffusion_jax.progress import Progress, say
+from diffusion_jax.sampling.fitted import MAX_FITTED_STEPS, Fitted
+from diffusion_jax.storage.fits import fits_folder, write_fit
+from diffusion_jax.storage.models import load_located
+
+
+def run(flags: argparse.Namespace) -> int:
+    enable_compilation_cache()
+    all_steps = [require_count("--steps", steps, MAX_FITTED_STEPS) for steps in flags.steps]
+    rng, source, count = key_of(flags), source_of(flags), flags.examples or EXAMPLES
+    params, folder = load_located(source), fits_folder(source)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(
+            f"cannot store a fit in {folder} ({error.strerror}); "
+            "copy the model with --mode=export, and fit to the copy"
+        ) from None
+
+    with contextlib.closing(Progress("Converged solutions", count)) as progress:
+        examples = solve_examples(params, rng, count, progress.show)
+    unseen = starting_noise(params.spec, rng, SOLVING_BATCH_SIZE, None)
+    converged = converged_paths(params, unseen, fine_levels(params.spec.schedule)).x[:, -1]
+    for steps in all_steps:
+        fitted = _fit_with_progress(params, examples, steps, flags.iterations or ITERATIONS)
+        say(f"Stored: {write_fit(folder, params, fitted)}")
+        ours, plain = (
+            rmse(
+                2 * sample(params, rng, sampler=s, steps=steps, noise=unseen) - 1, converged
+            ).mean()
+            for s in (fitted, "unipc")
+        )
+        say(
+            f"RMSE on {len(unseen)} unseen images at {steps} steps: {ours:.4f}; UniPC's {plain:.4f}"
+        )
+    say(f"To use it, sample with --sampler=fitted --steps={all_steps[-1]}")
+    return 0
+
+
+def _fit_with_progress(params: Params, examples: Examples, steps: int, iterations: int) -> Fitted:
+    done = itertools.count(1)
+    with contextlib.closing(Progress(f"Fitting {steps} steps", iterations)) as progress:
+        return fit(
+            params,
+            examples,
+            steps,
+            iterations,
+            on_batch=lambda error: progress.show(next(done), f"RMSE {error:.4f}"),
+        )

@@ -1,0 +1,71 @@
+"""`load` and `export`, over every form that a model is kept in."""
+
+import dataclasses
+import os
+from typing import Literal, get_args
+
+import jax
+import numpy as np
+
+from diffusion_jax.errors import InputError, require_one_of
+from diffusion_jax.files import local_path, replacing
+from diffusion_jax.model import Params
+from diffusion_jax.networks.unet import ComputeDtype
+from diffusion_jax.storage import diffusers_models, exports, fits
+from diffusion_jax.storage.sources import Source, is_checkpoint, locate
+
+Format = Literal["safetensors", "diffusers"]
+
+
+def load(source: str | os.PathLike[str], dtype: ComputeDtype | None = None) -> Params:
+    """A model with its fitted samplers. Loading runs no code from it.
+
+    Args:
+      source: a workdir or one `checkpoints/<step>` folder, for its EMA weights; an export; a folder
+        that diffusers saved; or the hub id of either of the last two.
+      dtype: overrides the one that the network computes in.
+    """
+    if dtype is not None:
+        require_one_of("dtype", dtype, get_args(ComputeDtype))
+    return load_located(locate(source), dtype)
+
+
+def load_located(source: Source, dtype: ComputeDtype | None = None) -> Params:
+    params = _read(source)
+    network = dataclasses.replace(params.spec.network, dtype=dtype or params.spec.network.dtype)
+    spec = dataclasses.replace(params.spec, network=network, source=source.name)
+    # Put from the host, arrays are not pinned to a device, and go wherever they are used.
+    return Params(jax.device_put(params.weights), spec.with_fits(*fits.read_fits(source, params)))
+
+
+def export(params: Params, folder: str | os.PathLike[str], format: Format = "safetensors") -> None:
+    """Writes a model and its fitted samplers to a new or empty folder, whole or not at all."""
+    require_one_of("format", format, get_args(Format))
+    path, params = local_path(folder), jax.device_get(params)
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"{folder} is in use; choose a new or empty folder for the export")
+    if not all(np.isfinite(weight).all() for weight in jax.tree.leaves(params)):
+        raise InputError("the weights hold NaN or infinity, so they were not exported")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write = diffusers_models.write_diffusers if format == "diffusers" else exports.write_export
+    with replacing(path) as partial:
+        write(params, partial)
+        for fit in params.spec.fits:
+            fits.write_fit(partial / fits.FOLDER, params, fit)
+
+
+def _read(source: Source) -> Params:
+    folder = source.folder
+    if is_checkpoint(folder) or folder.match("checkpoints/[0-9]*"):  # the latter, if it is damaged
+        from diffusion_jax.storage import checkpoints  # Orbax takes seconds to import
+
+        return checkpoints.read_model(folder)
+    if (folder / exports.RECORD).is_file():
+        return exports.read_export(source)
+    is_workdir = (folder / "checkpoints").is_dir()  # which has a config.json of its own
+    if not is_workdir and (unet := diffusers_models.unet_folder(folder)):
+        return diffusers_models.read_diffusers(source, unet)
+    raise InputError(
+        f"{source.name} holds no checkpoint, export or diffusers model; "
+        "check the path, or train there first"
+    )

@@ -1,0 +1,61 @@
+"""Files of named tensors."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+from flax.traverse_util import flatten_dict
+
+from diffusion_jax.errors import InputError, gist
+from diffusion_jax.storage.torch_archives import read_torch_archive
+
+Tensors = dict[str, np.ndarray]
+
+
+def named(weights: Mapping[str, Any]) -> dict[str, Any]:
+    """A tree's leaves by their dotted names."""
+    return dict(flatten_dict(weights, sep="."))
+
+
+def digest(weights: Mapping[str, Any]) -> str:
+    """The SHA-256 of the float32 weights, in the order of their names."""
+    hashed = hashlib.sha256()
+    for _, tensor in sorted(named(weights).items()):
+        hashed.update(np.ascontiguousarray(tensor, "<f4").data)
+    return hashed.hexdigest()
+
+
+def read_tensors(path: Path) -> Tensors:
+    try:
+        return (read_torch_archive if path.suffix == ".bin" else safetensors.numpy.load_file)(path)
+    except Exception as error:  # a damaged pickle can raise anything
+        raise InputError(
+            f"{path} cannot be read as weights ({gist(error)}); copy or download it again"
+        ) from error
+
+
+def checked(path: Path, tensors: Tensors, shapes: Mapping[str, tuple[int, ...]]) -> Tensors:
+    """The tensors in float32, if they are just the ones that the network needs."""
+    faults = [f"it lacks {name}" for name in shapes if name not in tensors]
+    for name, tensor in tensors.items():
+        if name not in shapes:
+            faults.append(f"{name!r} has no place in the network")
+        elif tensor.shape != shapes[name] or not jnp.issubdtype(tensor.dtype, jnp.floating):
+            faults.append(f"{name} is {tensor.dtype}{tensor.shape}, not float{shapes[name]}")
+    if faults:
+        raise InputError(f"{path} does not fit the config beside it: {faults[0]}")
+    tensors = {name: tensor.astype(np.float32, copy=False) for name, tensor in tensors.items()}
+    for name, tensor in tensors.items():
+        if not np.isfinite(tensor).all():
+            raise InputError(f"{path} is damaged: {name} holds values that are not finite")
+    return tensors
+
+
+def write_tensors(path: Path, tensors: Tensors, metadata: dict[str, str] | None = None) -> None:
+    # safetensors writes a transposed array's memory as it lies. Its own writer ignores the umask.
+    contiguous = {name: np.ascontiguousarray(tensor, "<f4") for name, tensor in tensors.items()}
+    path.write_bytes(safetensors.numpy.save(contiguous, metadata))
