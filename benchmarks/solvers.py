@@ -14,7 +14,7 @@ from diffusion_jax.cli.compilation_cache import enable_compilation_cache
 from diffusion_jax.files import cache_folder, replacing
 from diffusion_jax.fitting.converged import converged_paths, fine_levels, rmse
 from diffusion_jax.model import to_user_units
-from diffusion_jax.storage.tensors import digest
+from diffusion_jax.weights import digest
 
 REFERENCE_STEPS, BATCH_SIZE = 120, 8
 NOISE_SEED = 2027  # of NumPy's generator, which no fit draws from

@@ -13,7 +13,7 @@ from diffusion_jax.errors import InputError
 from diffusion_jax.networks.unet import Architecture
 from diffusion_jax.process.losses import LossKind, Timesteps
 from diffusion_jax.sampling.plans import SamplerName
-from diffusion_jax.spec import Diffusion, Sampling, Side, Spec
+from diffusion_jax.spec import MAX_FINAL_ALPHA_BAR, Diffusion, Sampling, Side, Spec
 
 T = TypeVar("T")
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -68,6 +68,11 @@ class Config:
     train: Train = Train()
 
     def __post_init__(self) -> None:
+        if not self.diffusion.reaches_noise:
+            raise InputError(
+                f"this schedule never reaches noise: its last ᾱ is above {MAX_FINAL_ALPHA_BAR}; "
+                "raise diffusion.beta_end or diffusion.steps, or use the cosine schedule"
+            )
         steps = self.sampling.steps
         if steps is not None and not 1 <= steps <= self.diffusion.steps:
             raise InputError(

@@ -11,9 +11,9 @@ from jaxtyping import ArrayLike, Bool, Float
 
 from diffusion_jax.errors import InputError, require_count
 from diffusion_jax.model import (
+    GivenImages,
     Images,
     Params,
-    Pixels,
     check_batch,
     denoiser,
     starting_noise,
@@ -46,7 +46,7 @@ def progressive(
     sampler: str | Sampler | None = None,
     steps: int | None = None,
     clip: Clip | None = None,
-    noise: Images | None = None,
+    noise: GivenImages | None = None,
 ) -> Frames:
     """x̂_0 at evenly spread steps, ten by default, ending in the images of `sample`. Section 4.3."""
     plan = params.spec.plan(sampler, steps, clip)
@@ -59,7 +59,7 @@ def progressive(
 def edit(
     params: Params,
     rng: Array,
-    images: Images | Pixels,
+    images: GivenImages,
     strength: float = 0.4,
     *,
     sampler: str | Sampler | None = None,
@@ -67,16 +67,15 @@ def edit(
     clip: Clip | None = None,
 ) -> Images:
     """Noises the images to timestep `strength` · T and denoises them. More strength keeps less."""
+    _refuse_fitted(sampler)
     plan = params.spec.plan(sampler, steps, clip, strength)
-    if isinstance(plan.sampler, Fitted):
-        raise InputError("the fitted sampler starts from pure noise; choose another here")
     return _edit(params, rng, _in_model_space(params.spec, "images", images), plan)
 
 
 def inpaint(
     params: Params,
     rng: Array,
-    images: Images | Pixels,
+    images: GivenImages,
     mask: Bool[ArrayLike, "..."],
     *,
     resamplings: int = 10,
@@ -88,6 +87,7 @@ def inpaint(
 
     `mask` is (height, width), or broadcasts against the images. What lies under it is never read.
     """
+    _refuse_fitted(sampler)
     spec = params.spec
     resamplings = require_count("resamplings", resamplings, MAX_RESAMPLINGS)
     steps = min(INPAINTING_STEPS, spec.diffusion.steps) if steps is None else steps
@@ -101,7 +101,7 @@ def inpaint(
 
 def invert(
     params: Params,
-    images: Images | Pixels,
+    images: GivenImages,
     *,
     sampler: str | Sampler = "ddim",
     steps: int | None = None,
@@ -113,8 +113,8 @@ def invert(
 
 def interpolate(
     params: Params,
-    first: Images | Pixels,
-    second: Images | Pixels,
+    first: GivenImages,
+    second: GivenImages,
     frames: int = 8,
     strength: float = 1.0,
     *,
@@ -160,10 +160,16 @@ def _interpolate(params: Params, a: Images, b: Images, plan: Plan, frames: int) 
     return to_user_units(x0.reshape(path.shape))
 
 
+def _refuse_fitted(sampler: str | Sampler | None) -> None:
+    if sampler == "fitted" or isinstance(sampler, Fitted):
+        raise InputError("the fitted sampler only goes from pure noise to an image; choose another")
+
+
 def _reversible_plan(
     spec: Spec, sampler: str | Sampler, steps: int | None, strength: float = 1.0
 ) -> Plan:
-    if sampler == "fitted" or not spec.sampler(sampler).reversible:
+    _refuse_fitted(sampler)
+    if not spec.sampler(sampler).reversible:
         raise InputError(f'{sampler} cannot be run backwards; use "ddim", "dpm_solver" or "unipc"')
     if steps is None:
         steps = min(INVERSION_STEPS, spec.partial_schedule(strength).num_steps)
@@ -171,7 +177,7 @@ def _reversible_plan(
 
 
 def _in_model_space(
-    spec: Spec, name: str, images: Images | Pixels, unknown: Bool[ArrayLike, "..."] = False
+    spec: Spec, name: str, images: GivenImages, unknown: Bool[ArrayLike, "..."] = False
 ) -> Images:
     x0 = to_model_space(images if isinstance(images, Array) else np.asarray(images))
     check_batch(spec, name, x0)
@@ -184,15 +190,15 @@ def _in_model_space(
 
 
 def _unknown(mask: Bool[ArrayLike, "..."], shape: tuple[int, ...]) -> Bool[Array, "..."]:
-    given = jnp.asarray(mask)
+    given = mask if isinstance(mask, jax.core.Tracer) else np.asarray(mask)
     mask = given[..., None] if given.ndim == 2 else given
     fits = all(m in (1, n) for m, n in zip(mask.shape[::-1], shape[::-1], strict=False))
     if not fits or mask.ndim not in (3, 4):
         raise InputError(
             f"mask must have shape {shape[1:3]}, or broadcast against {shape}, not {given.shape}"
         )
-    if not isinstance(mask, jax.core.Tracer) and not ((mask == 0) | (mask == mask.max())).all():
+    if isinstance(mask, np.ndarray) and not ((mask == 0) | (mask == mask.max())).all():
         raise InputError(
             "mask must be true where to draw and false elsewhere, with nothing between"
         )
-    return mask != 0
+    return jnp.asarray(mask != 0)

@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jaxtyping import Float, UInt8
+from jaxtyping import Float, Shaped, UInt8
 
 from diffusion_jax.errors import InputError, require_count
 from diffusion_jax.networks.unet import UNet
@@ -21,8 +22,10 @@ from diffusion_jax.spec import Spec
 
 Images = Float[Array, "batch height width channels"]
 Pixels = UInt8[Array, "batch height width channels"]
+GivenImages = Shaped[Array | np.ndarray, "batch height width channels"]
 
 DEFAULT_NUM_SAMPLES = 16
+LEAST_USEFUL_ALPHA_BAR = 1e-5  # the linear schedule ends at 4e-5, and the cosine at 2e-9
 
 
 @jax.tree_util.register_dataclass
@@ -44,13 +47,13 @@ def weight_shapes(spec: Spec) -> dict[str, Any]:
     return dict(jax.eval_shape(lambda: init_params(spec, jax.random.key(0)).weights))
 
 
-def to_model_space(images: Images | Pixels) -> Images:
+def to_model_space(images: GivenImages) -> Images:
     """From uint8 pixels, or floats in [0, 1], to [−1, 1]."""
     if images.dtype == jnp.uint8:
-        return images.astype(jnp.float32) / 127.5 - 1
+        return jnp.asarray(images, jnp.float32) / 127.5 - 1
     if not jnp.issubdtype(images.dtype, jnp.floating):
         raise InputError(f"images must be uint8, or floats in [0, 1], not {images.dtype}")
-    return images.astype(jnp.float32) * 2 - 1
+    return jnp.asarray(images, jnp.float32) * 2 - 1
 
 
 def to_user_units(x: Images) -> Images:
@@ -68,7 +71,7 @@ def predict_noise(
 
 def denoise(params: Params, x_t: Images, t: Timestep) -> Images:
     """x̂_0 = E[x_0 | x_t], not clipped."""
-    return _denoise(params, x_t, _level_of(params.spec, x_t, t))
+    return _predict_x0(params, x_t, _level_of(params.spec, x_t, t))
 
 
 def score(params: Params, x_t: Images, t: Timestep) -> Images:
@@ -120,7 +123,7 @@ def sample(
     sampler: str | loop.Sampler | None = None,
     steps: int | None = None,
     clip: Clip | None = None,
-    noise: Images | None = None,
+    noise: GivenImages | None = None,
 ) -> Images:
     """Draws float32 images in [0, 1]. Sample i depends on `rng` and i, not on how many are drawn.
 
@@ -137,7 +140,9 @@ def sample(
     return _sample(params, rng, starting_noise(params.spec, rng, num_samples, noise), plan)
 
 
-def starting_noise(spec: Spec, rng: Array, num_samples: int | None, noise: Images | None) -> Images:
+def starting_noise(
+    spec: Spec, rng: Array, num_samples: int | None, noise: GivenImages | None
+) -> Images:
     if noise is None:
         count = DEFAULT_NUM_SAMPLES if num_samples is None else num_samples
         return _draw_noise(rng, require_count("num_samples", count), spec.shape)
@@ -147,7 +152,9 @@ def starting_noise(spec: Spec, rng: Array, num_samples: int | None, noise: Image
     return jnp.asarray(noise, jnp.float32)
 
 
-def check_batch(spec: Spec, name: str, images: Images) -> None:
+def check_batch(spec: Spec, name: str, images: GivenImages) -> None:
+    if not hasattr(images, "dtype"):
+        raise InputError(f"{name} must be an array, not a {type(images).__name__}")
     if jnp.shape(images)[1:] != spec.shape or not len(images):
         expected = ", ".join(map(str, spec.shape))
         raise InputError(f"{name} must have shape (batch, {expected}), not {jnp.shape(images)}")
@@ -167,6 +174,12 @@ def _sample(params: Params, rng: Array, noise: Images, plan: Plan) -> Images:
 
 def _denoise(params: Params, x_t: Images, level: Level) -> Images:
     check_batch(params.spec, "x_t", x_t)
+    x0 = _predict_x0(params, x_t, level)
+    # With so little signal the true x̂_0 is the data's mean, and one from ε is its error over √ᾱ.
+    return jnp.where(level.signal**2 < LEAST_USEFUL_ALPHA_BAR, jnp.clip(x0, -1, 1), x0)
+
+
+def _predict_x0(params: Params, x_t: Images, level: Level) -> Images:
     return to_x0(params.spec.diffusion.prediction, level, x_t, _network(params, x_t, level))
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import shlex
+from collections.abc import Sequence
 from numbers import Real
 from typing import Annotated, Any, Literal
 
@@ -40,12 +41,11 @@ class Diffusion:
     prediction: Target = "eps"
 
     def __post_init__(self) -> None:
-        final = self.build().signal_powers[-1]
-        if final > MAX_FINAL_ALPHA_BAR:
-            raise InputError(
-                f"this schedule never reaches noise: its last ᾱ is {final:.3g}, above "
-                f"{MAX_FINAL_ALPHA_BAR}; raise beta_end or steps, or use the cosine schedule"
-            )
+        self.build()  # which refuses βs that make no schedule
+
+    @property
+    def reaches_noise(self) -> bool:
+        return self.build().signal_powers[-1] <= MAX_FINAL_ALPHA_BAR
 
     def build(self) -> Schedule:
         if self.schedule == "cosine":
@@ -73,6 +73,7 @@ class Spec:
     diffusion: Diffusion
     sampling: Sampling
     fits: tuple[Fitted, ...] = ()  # at most one for each step count
+    fitted_to: str = ""  # the checksum of the weights that `fits` suit
     source: str = dataclasses.field(default="MODEL", compare=False)  # only for messages
 
     @functools.cached_property
@@ -85,14 +86,17 @@ class Spec:
             raise InputError(f"strength must be a number above 0 and at most 1, not {strength!r}")
         return self.schedule.pick(range(max(2, round(strength * self.diffusion.steps))))
 
-    def with_fits(self, *fits: Fitted) -> "Spec":
-        """A later fit takes the place of an earlier one for the same step count."""
-        by_steps = {fit.depth: fit for fit in (*self.fits, *fits)}
-        return dataclasses.replace(self, fits=tuple(by_steps[n] for n in sorted(by_steps)))
+    def with_fits(self, checksum: str, fits: Sequence[Fitted]) -> "Spec":
+        """Adds fits for these weights, in place of any for the same steps or for other weights."""
+        kept = self.fits if checksum == self.fitted_to else ()
+        by_steps = {fit.depth: fit for fit in (*kept, *fits)}
+        in_order = tuple(by_steps[steps] for steps in sorted(by_steps))
+        return dataclasses.replace(self, fits=in_order, fitted_to=checksum if by_steps else "")
 
     def stored_fields(self) -> dict[str, Any]:
         """Fits are stored apart, since they can be made after the rest is written."""
-        return {k: v for k, v in dataclasses.asdict(self).items() if k not in ("fits", "source")}
+        fields = dataclasses.asdict(self)
+        return {name: fields[name] for name in ("shape", "network", "diffusion", "sampling")}
 
     def sampler(self, sampler: str | Sampler | None, steps: int | None = None) -> Sampler:
         sampler = self.sampling.sampler if sampler is None else sampler

@@ -100,10 +100,25 @@ def test_half_precision_weights_become_float32(params, theirs, dtype):
     np.testing.assert_array_equal(flat(dj.load(theirs)), expected, strict=True)
 
 
-def test_a_unet_with_no_scheduler_says_what_it_assumes(theirs):
+def test_a_unet_with_no_scheduler_says_what_it_assumes(theirs, caplog):
     shutil.rmtree(theirs / "scheduler")
-    with pytest.warns(UserWarning, match="DDPMScheduler's defaults"):
-        assert dj.load(theirs).spec.schedule == dj.linear_schedule()
+    assert dj.load(theirs).spec.schedule == dj.linear_schedule()
+    assert "DDPMScheduler's defaults" in caplog.text
+
+
+def test_the_folders_of_a_diffusers_training_run(params, theirs, caplog):
+    change(theirs / SCHEDULER, num_train_timesteps=400, prediction_type="sample")
+    (theirs / "checkpoints/500").mkdir(parents=True)
+    ema = shutil.copytree(theirs / "unet", theirs / "checkpoint-500/unet_ema")
+    change(ema / "config.json", decay=0.9999, optimization_step=500, power=0.75)
+    halved = jax.tree.map(lambda w: w / 2, params)
+    dj.export(halved, theirs / "live", "diffusers")
+    (theirs / "live/unet").rename(ema.with_name("unet"))
+    for source in (theirs, ema.parent, ema):
+        loaded = dj.load(source)
+        assert (loaded.spec.diffusion.steps, loaded.spec.diffusion.prediction) == (400, "x0")
+        np.testing.assert_array_equal(flat(loaded), flat(params))
+    assert "never reaches noise" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,8 @@ def test_the_command_in_the_error_makes_a_fit_that_follows_the_model(model, tmp_
     for format in ("safetensors", "diffusers"):
         dj.export(loaded, tmp_path / format, format)
         assert dj.load(tmp_path / format).spec.fits == loaded.spec.fits
-    dj.export(jax.tree.map(lambda w: w * 1.01, model), tmp_path / "other")
+    dj.export(jax.tree.map(lambda w: w * 1.01, loaded), tmp_path / "other")
+    assert dj.load(tmp_path / "other").spec.fits == ()
     (folder / "fits").rename(tmp_path / "other" / "fits")
     assert dj.load(tmp_path / "other").spec.fits == ()
 

@@ -91,6 +91,7 @@ def test_ddim_from_given_noise_is_the_public_equations_in_a_loop(params):
         ({"steps": 1001}, "from 1 to 1000"),
         ({"sampler": "fitted", "steps": 7}, "--mode=fit_sampler .* --steps=7"),
         ({"noise": np.zeros((0, 8, 8, 3))}, "shape"),
+        ({"noise": [0.0]}, "must be an array"),
         ({"num_samples": 0}, "at least 1"),
         ({"noise": np.zeros((2, 3, 8, 8))}, r"\(batch, 8, 8, 3\)"),
         ({"noise": np.zeros((2, 8, 8, 3)), "num_samples": 3}, "holds 2"),

@@ -104,6 +104,32 @@ def test_inpaint_keeps_what_is_known_and_never_reads_the_rest(params):
     np.testing.assert_allclose(again, result, atol=1e-3)
 
 
+def test_the_editing_functions_trace(params):
+    mask = jnp.ones((8, 8, 1), bool)
+
+    def program(params, images, traced_mask):
+        filled = [dj.inpaint(params, KEY, images, m) for m in (mask, traced_mask)]
+        return dj.invert(params, dj.edit(params, KEY, dj.interpolate(params, *filled)[:, 1]))
+
+    assert jax.eval_shape(program, params, IMAGES, mask).shape == IMAGES.shape
+
+
+def test_an_imperfect_network_inverts_under_the_cosine_schedule(params, monkeypatch):
+    """There √ᾱ ends at 5e-5, so x̂_0 would magnify an error of 0.01 in ε to 200."""
+
+    def network(params, x, level):
+        exact = level.noise * x / (0.09 * level.signal**2 + level.noise**2)
+        return exact + 0.01 * jnp.sin(3 * x + level.time)
+
+    monkeypatch.setattr("diffusion_jax.model._network", network)
+    diffusion = dataclasses.replace(params.spec.diffusion, schedule="cosine")
+    model = dj.Params({}, dataclasses.replace(params.spec, diffusion=diffusion))
+    images = np.clip(0.5 + 0.15 * normal(0, 2, 8, 8, 3), 0, 1)
+    noise = dj.invert(model, images)
+    again = dj.sample(model, KEY, sampler="ddim", steps=50, clip=False, noise=noise)
+    assert np.std(again - images) < 0.03
+
+
 def test_a_weak_edit_stays_near_the_image(params):
     change = np.abs(dj.edit(params, KEY, IMAGES, strength=0.01) - IMAGES / 255).mean()
     assert 0.005 < change < 0.03
@@ -118,6 +144,8 @@ def test_interpolation_begins_and_ends_at_its_images(params):
 @pytest.mark.parametrize(
     ("function", "arguments", "message"),
     [
+        (dj.edit, {"sampler": "fitted"}, "pure noise"),
+        (dj.inpaint, {"mask": np.ones((8, 8)), "sampler": "fitted"}, "pure noise"),
         (dj.edit, {"strength": 0}, "strength"),
         (dj.edit, {"images": IMAGES.astype("f4")}, r"floats in \[0, 1\]"),
         (dj.edit, {"images": IMAGES[0]}, r"\(batch, 8, 8, 3\)"),
@@ -134,7 +162,7 @@ def test_bad_editing_arguments(params, function, arguments, message):
         function(params, KEY, **{"images": IMAGES} | arguments)
 
 
-@pytest.mark.parametrize("sampler", ["ancestral", "fitted", dj.DDIM(eta=0.1)], ids=str)
+@pytest.mark.parametrize("sampler", ["ancestral", dj.DDIM(eta=0.1)], ids=str)
 def test_only_a_deterministic_solver_inverts(params, sampler):
     with pytest.raises(dj.InputError, match="backwards"):
         dj.invert(params, IMAGES, sampler=sampler)

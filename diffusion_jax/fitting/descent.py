@@ -16,9 +16,9 @@ from diffusion_jax.fitting.unknowns import Unknowns, steps_of, unroll
 from diffusion_jax.model import Images, Params, denoiser
 from diffusion_jax.process.schedules import Level
 
-RATE, MOMENTUM = 0.5, 0.5
+RATE, MOMENTUM = 0.3, 0.5
 REMEMBERED = 96  # examples, whose gradients show where the real curvature exceeds the surrogate's
-TRUST_IN_GRADIENTS = 3
+TRUST_IN_GRADIENTS = 12
 # Up to this many pixels over all steps, activations are kept, at about 0.1 MB each.
 MAX_KEPT_PIXELS = 50_000
 
@@ -55,7 +55,7 @@ def descend(
         # An image about to tip from one subject to another has a huge gradient, of no general use.
         lengths = np.sqrt(np.sum(moves * new_gradients, axis=1, keepdims=True)) + 1e-12
         velocity = MOMENTUM * velocity + np.mean(
-            moves * np.minimum(1, 2 * np.median(lengths) / lengths), axis=0
+            moves * np.minimum(1, 3 * np.median(lengths) / lengths), axis=0
         )
         rate = RATE * min(1, 1.5 * (1 - iteration / len(batches)))
         unknowns = unknowns - rate * typical * velocity

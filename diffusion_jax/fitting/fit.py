@@ -17,10 +17,12 @@ from diffusion_jax.fitting.unknowns import to_sampler
 from diffusion_jax.model import Params
 from diffusion_jax.randomness import example_keys, normal_each
 from diffusion_jax.sampling.fitted import MAX_FITTED_STEPS, Fitted
+from diffusion_jax.weights import digest
 
 EXAMPLES, ITERATIONS = 128, 100
 BATCH_SIZE, SOLVING_BATCH_SIZE = 4, 8
-WHOLE_PATHS = 32  # for the surrogate; of the other examples, only the ends are kept
+# The surrogate gets whole paths: a batch of them, and more up to both limits.
+WHOLE_PATHS, WHOLE_PATH_PIXELS = 32, 32 * 64 * 64
 # Keeps a fit's noise apart from `sample`'s, so that trying it with the same key is a fair test.
 ADDRESS = 2**32 - 1
 
@@ -54,7 +56,7 @@ def fit_sampler(
     steps = require_count("steps", steps, MAX_FITTED_STEPS)
     iterations = require_count("iterations", iterations, least=0)
     fitted = fit(params, solve_examples(params, rng, examples), steps, iterations)
-    return Params(params.weights, params.spec.with_fits(fitted))
+    return Params(params.weights, params.spec.with_fits(digest(params.weights), [fitted]))
 
 
 def solve_examples(
@@ -68,7 +70,8 @@ def solve_examples(
         paths = jax.device_get(converged_paths(params, noise[first:][:SOLVING_BATCH_SIZE], levels))
         if not np.isfinite(paths.x0).all():
             raise InputError("this model's samples hold NaN, so no sampler can be fitted to it")
-        whole += [paths] * (first < WHOLE_PATHS)
+        if first < WHOLE_PATHS and noise[:first, ..., 0].size < WHOLE_PATH_PIXELS:
+            whole.append(paths)
         ends.append(paths.x[:, -1].copy())
         on_solved(min(first + SOLVING_BATCH_SIZE, count))
     paths = Paths(*map(np.concatenate, zip(*whole, strict=True)))

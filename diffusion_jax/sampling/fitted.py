@@ -1,4 +1,4 @@
-"""A multistep solver whose table was fitted to one model. `fitting.py` makes them."""
+"""A multistep solver whose table was fitted to one model. `fitting/` makes them."""
 
 import dataclasses
 

@@ -11,6 +11,7 @@ from pydantic import PositiveInt
 
 from diffusion_jax.config import parse
 from diffusion_jax.errors import InputError
+from diffusion_jax.sampling.multistep import DEFAULT_STEPS
 from diffusion_jax.spec import Spec
 
 Options = Mapping[str, Any]
@@ -68,26 +69,27 @@ UNET_FIXED = {
 SCHEDULER_FIXED = {"clip_sample_range": 1, "predict_epsilon": True, "timestep_type": "discrete"}
 
 # These share DDPM's forward process. The first two clip unless told not to.
-SCHEDULERS = (
-    "DDPMScheduler",
-    "DDIMScheduler",
-    "DEISMultistepScheduler",
-    "DPMSolverMultistepScheduler",
-    "DPMSolverSinglestepScheduler",
-    "EulerAncestralDiscreteScheduler",
-    "EulerDiscreteScheduler",
-    "HeunDiscreteScheduler",
-    "LMSDiscreteScheduler",
-    "PNDMScheduler",
-    "UniPCMultistepScheduler",
-)
-# These tune diffusers' own samplers, and say nothing of the model.
+SCHEDULERS = [
+    f"{name}Scheduler"
+    for name in (
+        *("DDPM", "DDIM", "DDIMParallel", "DDPMParallel", "DEISMultistep", "DPMSolverMultistep"),
+        *("DPMSolverSinglestep", "EulerAncestralDiscrete", "EulerDiscrete", "HeunDiscrete"),
+        *("KDPM2AncestralDiscrete", "KDPM2Discrete", "LMSDiscrete", "PNDM", "RePaint", "SASolver"),
+        "UniPCMultistep",
+    )
+]
+# These tune diffusers' own samplers and its EMA, and say nothing of the model.
 SAMPLER_SETTINGS = (
-    *("algorithm_type", "euler_at_final", "final_sigmas_type", "flow_shift", "interpolation_type"),
-    *("lambda_min_clipped", "lower_order_final", "predict_x0", "set_alpha_to_one"),
-    *("skip_prk_steps", "solver_order", "solver_type", "steps_offset", "tensor_format"),
-    *("time_shift_type", "timestep_spacing", "use_beta_sigmas", "use_exponential_sigmas"),
-    *("use_karras_sigmas", "use_lu_lambdas", "disable_corrector"),
+    *("algorithm_type", "corrector_order", "disable_corrector", "eta", "euler_at_final"),
+    *("final_sigmas_type", "flow_shift", "interpolation_type", "lambda_min_clipped"),
+    *("lower_order_final", "predict_x0", "predictor_order", "set_alpha_to_one", "skip_prk_steps"),
+    *("solver_order", "solver_type", "steps_offset", "tensor_format", "time_shift_type"),
+    *("timestep_spacing", "use_beta_sigmas", "use_exponential_sigmas", "use_karras_sigmas"),
+    "use_lu_lambdas",
+)
+EMA_SETTINGS = (
+    *("decay", "inv_gamma", "min_decay", "optimization_step", "power", "update_after_step"),
+    "use_ema_warmup",
 )
 
 UNET_LAYOUT = {
@@ -101,11 +103,12 @@ UNET_LAYOUT = {
 
 
 def to_spec(unet: Options, scheduler: Options) -> Spec:
-    if "_class_name" not in unet:
-        raise InputError("its config.json has no _class_name, so it is not a diffusers model")
     _require("_class_name", unet["_class_name"], ["UNet2DModel"])
     kind = _require("_class_name", scheduler.get("_class_name", SCHEDULERS[0]), SCHEDULERS)
-    fields: dict[str, Any] = {"network": {}, "diffusion": {}, "sampling": {"sampler": "unipc"}}
+    if unet.get("sample_size") is None:
+        raise InputError("its config.json has no sample_size; set it there to the images' side")
+    sampling = {"sampler": "unipc", "steps": DEFAULT_STEPS}
+    fields: dict[str, Any] = {"network": {}, "diffusion": {}, "sampling": sampling}
     for config, options in ((unet, UNET_OPTIONS), (scheduler, SCHEDULER_OPTIONS)):
         for name, option in options.items():
             value = config.get(name, option.default)
@@ -133,7 +136,7 @@ def to_spec(unet: Options, scheduler: Options) -> Spec:
     # The weights carry flip_sin_to_cos. The other two repeat what is implied.
     implied = {"time_embedding_dim": 4 * widths[0]}
     implied["attn_norm_num_groups"] = fields["network"]["groups"]
-    known = (*UNET_OPTIONS, *UNET_LAYOUT, "flip_sin_to_cos", "num_train_timesteps")
+    known = (*UNET_OPTIONS, *UNET_LAYOUT, *EMA_SETTINGS, "flip_sin_to_cos", "num_train_timesteps")
     _refuse_others(unet, UNET_FIXED | {k: v for k, v in implied.items() if unet.get(k)}, known)
 
     try:
@@ -212,6 +215,6 @@ def _require(name: str, value: Any, implemented: Collection[Any]) -> Any:
         shown = [json.dumps(choice) for choice in implemented]
         raise InputError(
             f"{name} is {json.dumps(value)[:80]}, which diffusion_jax does not implement; "
-            f"it takes {' or '.join(shown[:3])}{' and others like them' * (len(shown) > 3)}"
+            f"it takes {' or '.join(shown[:3])}{' or one of their kin' * (len(shown) > 3)}"
         )
     return value

@@ -1,7 +1,7 @@
 """Reading and writing the folders that diffusers saves."""
 
+import logging
 import re
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,8 @@ from diffusion_jax.spec import Spec
 from diffusion_jax.storage import diffusers_config
 from diffusion_jax.storage.records import read_json, write_json
 from diffusion_jax.storage.sources import Source
-from diffusion_jax.storage.tensors import checked, named, read_tensors, write_tensors
+from diffusion_jax.storage.tensors import checked, read_tensors, write_tensors
+from diffusion_jax.weights import named
 
 WEIGHTS_FILES = [
     f"diffusion_pytorch_model{variant}{suffix}"
@@ -37,14 +38,16 @@ LAYERS = ATTENTION | {
 
 def unet_folder(folder: Path) -> Path | None:
     """Early pipelines keep all their files together, and later ones have a folder for each part."""
-    candidates = (folder / "unet", folder)
-    return next((path for path in candidates if (path / "config.json").is_file()), None)
+    configs = (folder / part / "config.json" for part in ("unet_ema", "unet", "."))
+    return next((c.parent for c in configs if c.is_file() and "_class_name" in read_json(c)), None)
 
 
 def read_diffusers(source: Source, unet: Path) -> Params:
     config = read_json(unet / "config.json")
     pipeline = unet.parent if unet.name in ("unet", "unet_ema") else unet
-    places = (unet, pipeline / "scheduler", pipeline)
+    # diffusers' training script saves its scheduler once, above its checkpoints.
+    run = pipeline.parent if pipeline.name.startswith("checkpoint-") else pipeline
+    places = (unet, pipeline / "scheduler", pipeline, run / "scheduler")
     scheduler = next((p for place in places for p in place.glob("scheduler_config.json")), None)
     try:
         for index in pipeline.glob("model_index.json"):
@@ -68,8 +71,13 @@ def read_diffusers(source: Source, unet: Path) -> Params:
     if config.get("flip_sin_to_cos", True):  # [cos, sin] meets the same rows as our [sin, cos]
         weights["time1.kernel"] = np.roll(weights["time1.kernel"], spec.network.channels // 2, 0)
     if scheduler is None:
-        message = "has no scheduler_config.json, so it gets DDPMScheduler's defaults"
-        warnings.warn(f"{source.name} {message}", stacklevel=2)
+        _warn(
+            source,
+            "has no scheduler_config.json, so it gets DDPMScheduler's defaults; "
+            "if it was trained with others, save its scheduler beside it",
+        )
+    if not spec.diffusion.reaches_noise:
+        _warn(source, "has a schedule that never reaches noise, so its samples will be biased")
     return Params(unflatten_dict(weights, sep="."), spec)
 
 
@@ -84,6 +92,10 @@ def write_diffusers(params: Params, folder: Path) -> None:
         for name, weight in named(params.weights).items()
     }
     write_tensors(folder / "unet" / WEIGHTS_FILES[0], tensors, {"format": "pt"})
+
+
+def _warn(source: Source, message: str) -> None:
+    logging.getLogger(__name__).warning("warning: %s %s", source.name, message)
 
 
 def _refuse_other_parts(index: dict[str, object]) -> None:

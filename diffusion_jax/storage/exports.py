@@ -11,7 +11,8 @@ from diffusion_jax.model import Params, weight_shapes
 from diffusion_jax.spec import Spec
 from diffusion_jax.storage.records import read_versioned, write_json
 from diffusion_jax.storage.sources import Source
-from diffusion_jax.storage.tensors import checked, digest, named, read_tensors, write_tensors
+from diffusion_jax.storage.tensors import checked, read_tensors, write_tensors
+from diffusion_jax.weights import digest, named
 
 FORMAT_VERSION = 1
 RECORD, WEIGHTS = "model.json", "model.safetensors"

@@ -13,6 +13,7 @@ from diffusion_jax.model import Params
 from diffusion_jax.networks.unet import ComputeDtype
 from diffusion_jax.storage import diffusers_models, exports, fits
 from diffusion_jax.storage.sources import Source, is_checkpoint, locate
+from diffusion_jax.weights import digest
 
 Format = Literal["safetensors", "diffusers"]
 
@@ -33,9 +34,10 @@ def load(source: str | os.PathLike[str], dtype: ComputeDtype | None = None) -> P
 def load_located(source: Source, dtype: ComputeDtype | None = None) -> Params:
     params = _read(source)
     network = dataclasses.replace(params.spec.network, dtype=dtype or params.spec.network.dtype)
-    spec = dataclasses.replace(params.spec, network=network, source=source.name)
+    spec = fits.with_stored_fits(source, params)
+    spec = dataclasses.replace(spec, network=network, source=source.name)
     # Put from the host, arrays are not pinned to a device, and go wherever they are used.
-    return Params(jax.device_put(params.weights), spec.with_fits(*fits.read_fits(source, params)))
+    return Params(jax.device_put(params.weights), spec)
 
 
 def export(params: Params, folder: str | os.PathLike[str], format: Format = "safetensors") -> None:
@@ -50,7 +52,8 @@ def export(params: Params, folder: str | os.PathLike[str], format: Format = "saf
     write = diffusers_models.write_diffusers if format == "diffusers" else exports.write_export
     with replacing(path) as partial:
         write(params, partial)
-        for fit in params.spec.fits:
+        # Training carries the spec along, but its fits were for the weights before.
+        for fit in params.spec.with_fits(digest(params.weights), []).fits:
             fits.write_fit(partial / fits.FOLDER, params, fit)
 
 
@@ -62,8 +65,7 @@ def _read(source: Source) -> Params:
         return checkpoints.read_model(folder)
     if (folder / exports.RECORD).is_file():
         return exports.read_export(source)
-    is_workdir = (folder / "checkpoints").is_dir()  # which has a config.json of its own
-    if not is_workdir and (unet := diffusers_models.unet_folder(folder)):
+    if unet := diffusers_models.unet_folder(folder):
         return diffusers_models.read_diffusers(source, unet)
     raise InputError(
         f"{source.name} holds no checkpoint, export or diffusers model; "

@@ -40,6 +40,9 @@ def locate(source: str | os.PathLike[str]) -> Source:
     path = local_path(source)
     if path.is_file():
         raise InputError(f"{source} is a file; name the folder that holds the model and its config")
+    for pipeline in (path, *[path.parent] * (path.name == "unet")):
+        if (pipeline / "model_index.json").is_file():
+            return Source(str(source), pipeline)
     return Source(str(source), path if is_checkpoint(path) else latest_checkpoint(path) or path)
 
 

@@ -1,32 +1,16 @@
 """Files of named tensors."""
 
-import hashlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
-from flax.traverse_util import flatten_dict
 
 from diffusion_jax.errors import InputError, gist
 from diffusion_jax.storage.torch_archives import read_torch_archive
 
 Tensors = dict[str, np.ndarray]
-
-
-def named(weights: Mapping[str, Any]) -> dict[str, Any]:
-    """A tree's leaves by their dotted names."""
-    return dict(flatten_dict(weights, sep="."))
-
-
-def digest(weights: Mapping[str, Any]) -> str:
-    """The SHA-256 of the float32 weights, in the order of their names."""
-    hashed = hashlib.sha256()
-    for _, tensor in sorted(named(weights).items()):
-        hashed.update(np.ascontiguousarray(tensor, "<f4").data)
-    return hashed.hexdigest()
 
 
 def read_tensors(path: Path) -> Tensors:
