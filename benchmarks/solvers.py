@@ -1,6 +1,7 @@
 """Each sampler's distance from the converged solution: python -m benchmarks.solvers"""
 
 import argparse
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -77,15 +78,20 @@ def reference(params: dj.Params, noise: np.ndarray) -> np.ndarray:
 def ours(params: dj.Params, noise: np.ndarray, all_steps: list[int]) -> Iterator[Row]:
     for fit in params.spec.fits:
         yield solved("fitted", params, noise, fit, fit.depth)
+    network = dataclasses.replace(params.spec.network, dtype="bfloat16")  # as on an accelerator
+    rounded = dj.Params(params.weights, dataclasses.replace(params.spec, network=network))
+    for fit in params.spec.fits[-1:]:
+        yield solved("fitted, in bfloat16", rounded, noise, fit, fit.depth)
     for steps in all_steps:
         yield solved("default", params, noise, dj.UniPC(), steps)
 
 
 def survey(params: dj.Params, noise: np.ndarray, all_steps: list[int]) -> Iterator[Row]:
     samplers = [
-        *(dj.UniPC(order) for order in (1, 2, 3)),
-        *(dj.DPMSolver(order) for order in (1, 2, 3)),
-        *(dj.UniPC(grid=grid) for grid in ("even", "log_snr", "karras")),
+        *(dj.UniPC(order, "quadratic") for order in (1, 2, 3)),
+        *(dj.DPMSolver(order, grid="quadratic") for order in (1, 2, 3)),
+        *(dj.UniPC(3, grid) for grid in ("even", "log_snr", "karras")),
+        dj.UniPC(),
     ]
     for sampler, clip in [*((sampler, False) for sampler in samplers), (dj.UniPC(), True)]:
         for steps in all_steps:

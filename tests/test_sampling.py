@@ -21,7 +21,7 @@ from diffusion_jax.sampling.grids import on_grid
 
 KEY, LINEAR = jax.random.key(0), dj.linear_schedule()
 TWO_PEAKS = mixture_denoiser([0.3, 0.7], [-0.6, 0.4], 0.15)
-GRIDS = ["even", "quadratic", "log_snr", "karras"]
+GRIDS = ["auto", "even", "quadratic", "log_snr", "karras"]
 each_sampler = pytest.mark.parametrize(
     "sampler",
     [

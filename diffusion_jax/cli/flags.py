@@ -82,7 +82,7 @@ def _build_parser() -> argparse.ArgumentParser:
     add("--sampler", help="ancestral, ddim, dpm_solver, unipc or fitted; default: the model's")
     add("--steps", type=_numbers, metavar="N", help="network evaluations; default: the model's")
     add("--clip", choices=("none", "plain", "dynamic"), help="of x0; default: the model's")
-    add("--grid", help="even, quadratic, log_snr or karras")
+    add("--grid", help="auto, even, quadratic, log_snr or karras")
     add("--order", type=int, metavar="N", help="of dpm_solver or unipc, from 1 to 3")
     add("--eta", type=float, help="of ddim, from 0 to 1")
     add("--stochastic", action="store_const", const=True, help="for dpm_solver")

@@ -12,9 +12,9 @@ from diffusion_jax.sampling.multistep import Coefficients, Multistep, extrapolat
 class DPMSolver(Multistep):
     """Order 1 is DDIM, or with `stochastic` the ancestral sampler with β̃."""
 
-    order: int = 3
+    order: int = 2
     stochastic: bool = False
-    grid: Grid = "quadratic"
+    grid: Grid = "auto"
 
     def __post_init__(self) -> None:
         require_count("order", self.order, 3)

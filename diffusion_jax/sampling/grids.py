@@ -7,7 +7,7 @@ import numpy as np
 from diffusion_jax.errors import require_count, require_one_of
 from diffusion_jax.process.schedules import Schedule
 
-Grid = Literal["even", "quadratic", "log_snr", "karras"]
+Grid = Literal["auto", "even", "quadratic", "log_snr", "karras"]
 
 KARRAS_RHO = 7  # Karras et al. 2022, eq. 5
 
@@ -22,6 +22,9 @@ def on_grid(schedule: Schedule, grid: Grid, steps: int) -> Schedule:
         case "even":
             whole = np.round(np.arange(1, steps + 1) * schedule.num_steps / steps)
             return schedule.pick(whole.astype(int) - 1)
+        case "auto":  # measured: few steps cannot spare any for low noise, and many should
+            power = np.clip(1 + 0.4 * np.log2(steps / 5), 1, 2)
+            return schedule.through(share**power * schedule.times[-1])
         case "quadratic":
             return schedule.through(share**2 * schedule.times[-1])
         case "log_snr":

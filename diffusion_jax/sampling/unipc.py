@@ -23,8 +23,8 @@ class UniPC(Multistep):
     That costs no evaluation, and the error falls with the power `order` + 1 of the step.
     """
 
-    order: int = 3
-    grid: Grid = "quadratic"
+    order: int = 2
+    grid: Grid = "auto"
 
     def __post_init__(self) -> None:
         require_count("order", self.order, 3)
