@@ -10,26 +10,12 @@ from benchmarks import measure
 from benchmarks.measure import Job, Result
 from diffusion_jax.cli.config_files import load_config
 from diffusion_jax.config import Config
+from diffusion_jax.storage.diffusers_config import from_spec
 
 
 def build_unet(config: Config) -> UNet2DModel:
-    arch = config.network
-    kinds = ["Attn" * (i in arch.attention_levels) for i in range(len(arch.multipliers))]
-    return UNet2DModel(
-        in_channels=config.data.channels,
-        out_channels=config.data.channels,
-        block_out_channels=tuple(arch.channels * m for m in arch.multipliers),
-        down_block_types=tuple(f"{kind}DownBlock2D" for kind in kinds),
-        up_block_types=tuple(f"{kind}UpBlock2D" for kind in reversed(kinds)),
-        layers_per_block=arch.blocks,
-        norm_num_groups=arch.groups,
-        norm_eps=1e-6,
-        dropout=arch.dropout,
-        attention_head_dim=None,
-        downsample_padding=0,
-        flip_sin_to_cos=False,
-        freq_shift=1,
-    )
+    unet, _ = from_spec(config.spec)
+    return UNet2DModel.from_config(unet)
 
 
 def forward_flops(config_name: str) -> int:

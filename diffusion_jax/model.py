@@ -145,7 +145,7 @@ def starting_noise(
 ) -> Images:
     if noise is None:
         count = DEFAULT_NUM_SAMPLES if num_samples is None else num_samples
-        return _draw_noise(rng, require_count("num_samples", count), spec.shape)
+        return loop.draw_noise(rng, require_count("num_samples", count), spec.shape)
     check_batch(spec, "noise", noise)
     if num_samples not in (None, len(noise)):
         raise InputError(f"num_samples is {num_samples}, but noise holds {len(noise)}")
@@ -160,11 +160,6 @@ def check_batch(spec: Spec, name: str, images: GivenImages) -> None:
         raise InputError(f"{name} must have shape (batch, {expected}), not {jnp.shape(images)}")
     if not jnp.issubdtype(images.dtype, jnp.floating):
         raise InputError(f"{name} must hold floats, with images in [−1, 1], not {images.dtype}")
-
-
-@jax.jit(static_argnames=("count", "shape"))
-def _draw_noise(rng: Array, count: int, shape: tuple[int, ...]) -> Images:
-    return loop.starting_noise(example_keys(rng, jnp.arange(count)), shape)
 
 
 @jax.jit(static_argnames="plan")

@@ -64,4 +64,4 @@ def slerp(
 
 
 def _noise_like(x: Batch, rng: Array) -> Batch:
-    return loop.starting_noise(example_keys(rng, jnp.arange(len(x))), x.shape[1:])
+    return loop.draw_noise(rng, len(x), x.shape[1:])

@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Int
 
 from diffusion_jax.process.schedules import Batch, Level, Schedule
-from diffusion_jax.randomness import Keys, fold_each, normal_each
+from diffusion_jax.randomness import Keys, example_keys, fold_each, normal_each
 from diffusion_jax.sampling.grids import Grid, on_grid
 
 Denoiser = Callable[[Batch, Level], Batch]  # x_t at a noise level -> x̂_0
@@ -50,6 +50,12 @@ class Trajectory(NamedTuple):
 
 def starting_noise(keys: Keys, shape: tuple[int, ...]) -> Batch:
     return normal_each(fold_each(keys, 0), shape)
+
+
+@jax.jit(static_argnames=("count", "shape"))
+def draw_noise(rng: Array, count: int, shape: tuple[int, ...]) -> Batch:
+    """x_T for samples 0 to `count` − 1."""
+    return starting_noise(example_keys(rng, jnp.arange(count)), shape)
 
 
 def start(sampler: Sampler, keys: Keys, x: Batch) -> Trajectory:
