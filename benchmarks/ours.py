@@ -14,12 +14,14 @@ from diffusion_jax.cli.config_files import load_config
 from diffusion_jax.config import Config
 from diffusion_jax.generation import MAX_STEPS_PER_CALL, sampling_programs
 from diffusion_jax.model import Params, init_params
+from diffusion_jax.recipes import read_config
+from diffusion_jax.training.feeding import Feed
 from diffusion_jax.training.state import new_state
 from diffusion_jax.training.step import parallel_train_step
 
 
 def run(job: Job) -> Result:
-    config = load_config(job.config, [f"--config.network.dtype={job.dtype}"])
+    config = read_config(load_config(job.config, [f"--config.network.dtype={job.dtype}"]))
     device = jax.local_devices()[0]
     mesh, on_cpu = parallel.local_mesh(1), device.platform == "cpu"
     if job.task == "train":
@@ -44,11 +46,11 @@ def run(job: Job) -> Result:
 
 
 def _training(config: Config, mesh: Mesh, batch_size: int) -> Callable[[], object]:
-    state = new_state(config, jax.random.key(0))
+    state = new_state(config, config.spec, jax.random.key(0))
     state = dataclasses.replace(state, params=_awake(state.params))
     state = jax.device_put(state, parallel.replicated(mesh))
     batch = measure.random_pixels((batch_size, *config.data.shape))
-    on_device, step = jax.device_put(batch, parallel.split(mesh)), parallel_train_step(mesh)
+    on_device, step = jax.device_put(Feed(batch), parallel.split(mesh)), parallel_train_step(mesh)
 
     def call() -> object:
         nonlocal state
@@ -66,7 +68,7 @@ def _sampling(config: Config, mesh: Mesh, batch_size: int, steps: int) -> Callab
     )
     trajectory = start(rng, np.arange(batch_size))
     timesteps = spec.diffusion.steps // 2 - np.arange(steps)
-    return lambda: advance(params, trajectory, timesteps)
+    return lambda: advance(params, trajectory, timesteps, None)
 
 
 def _awake(params: Params) -> Params:

@@ -10,6 +10,7 @@ from benchmarks import measure
 from benchmarks.measure import Job, Result
 from diffusion_jax.cli.config_files import load_config
 from diffusion_jax.config import Config
+from diffusion_jax.recipes import read_config
 from diffusion_jax.storage.diffusers_config import from_spec
 
 
@@ -20,7 +21,7 @@ def build_unet(config: Config) -> UNet2DModel:
 
 def forward_flops(config_name: str) -> int:
     """Of one image's convolutions and matrix products, as torch counts them."""
-    config = load_config(config_name, [])
+    config = read_config(load_config(config_name, []))
     height, width, channels = config.data.shape
     with torch.device("meta"), FlopCounterMode(display=False) as counter:
         build_unet(config)(torch.zeros(1, channels, height, width), torch.zeros(1))
@@ -28,7 +29,7 @@ def forward_flops(config_name: str) -> int:
 
 
 def run(job: Job) -> Result:
-    config, on_cpu = load_config(job.config, []), not torch.cuda.is_available()
+    config, on_cpu = read_config(load_config(job.config, [])), not torch.cuda.is_available()
     device, dtype = torch.device("cpu" if on_cpu else "cuda"), getattr(torch, job.dtype)
     torch.backends.cudnn.benchmark = True
     torch.set_float32_matmul_precision("high")

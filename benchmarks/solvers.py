@@ -14,7 +14,7 @@ import diffusion_jax as dj
 from diffusion_jax.cli.compilation_cache import enable_compilation_cache
 from diffusion_jax.files import cache_folder, replacing
 from diffusion_jax.fitting.converged import converged_paths, fine_levels, rmse
-from diffusion_jax.model import to_user_units
+from diffusion_jax.units import to_user_units
 from diffusion_jax.weights import digest
 
 REFERENCE_STEPS, BATCH_SIZE = 120, 8
@@ -59,7 +59,7 @@ def main() -> None:
     solvers_plot.plot(errors, flags.output / "solvers.png")
     shown = [row for row in rows if row.name in ("fitted", solvers_peer.BEST) and row.steps <= 10]
     images = np.stack([converged, *(row.images for row in shown)])[:, :16]
-    dj.save_grid(to_user_units(jax.numpy.asarray(images)), flags.output / "solver_images.png")
+    dj.save_grid(to_user_units(None, jax.numpy.asarray(images)), flags.output / "solver_images.png")
     print("Rows of solver_images.png: converged", *(f"{r.name} {r.steps}" for r in shown), sep="; ")
 
 

@@ -11,4 +11,5 @@ from diffusion_jax import default_config
 def get_config() -> ConfigDict:
     config = default_config()
     config.data.source = "tfds:cifar10"
+    config.data.held_out_split = "test"
     return config

@@ -8,6 +8,7 @@ from diffusion_jax import default_config
 def get_config() -> ConfigDict:
     config = default_config()
     config.data.source = "tfds:fashion_mnist"
+    config.data.held_out_split = "test"
     config.data.image_size = 28
     config.data.channels = 1
     config.data.flip = False  # its shoes all point one way

@@ -1,4 +1,7 @@
 from .config import default_config as default_config
+from .config import open_config as open_config
+from .data.dataset import Dataset as Dataset
+from .data.sources import open_dataset as open_dataset
 from .editing import edit as edit
 from .editing import inpaint as inpaint
 from .editing import interpolate as interpolate
@@ -32,6 +35,7 @@ from .sampling.guidance import guided as guided
 from .sampling.loop import Sampler as Sampler
 from .sampling.plans import solve as solve
 from .sampling.unipc import UniPC as UniPC
+from .scaling import Scaling as Scaling
 from .spec import Spec as Spec
 from .storage.models import export as export
 from .storage.models import load as load

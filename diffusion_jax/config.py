@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
-from flax.traverse_util import flatten_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
 from ml_collections import ConfigDict, FieldReference
 from pydantic import Field, NonNegativeInt, PositiveInt
 
@@ -16,6 +16,7 @@ from diffusion_jax.sampling.plans import SamplerName
 from diffusion_jax.spec import MAX_FINAL_ALPHA_BAR, Diffusion, Sampling, Side, Spec
 
 T = TypeVar("T")
+Fields = dict[str, Any]  # by dotted name
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 MAX_SEED = 2**32 - 1  # JAX keeps a seed's low 32 bits
@@ -25,9 +26,16 @@ MAX_SEED = 2**32 - 1  # JAX keeps a seed's low 32 bits
 class Data:
     source: str = ""
     split: str = "train"  # of a TFDS source
+    held_out_split: str = ""  # of a TFDS source
+    data_dir: str = ""  # of a TFDS source
+    key: str = ""  # the examples' array in an .npz, or their TFDS feature
+    label_key: str = ""
+    channel_axis: Literal[1, 3, -1] | None = None  # of an array
     image_size: Side | tuple[Side, Side] = 32  # a side, or height and width
-    channels: Literal[1, 3] = 3
+    channels: Side = 3
+    classes: bool = False  # whether the model is conditioned on them
     flip: bool = True
+    held_out: NonNegativeInt = 0  # examples
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -38,6 +46,7 @@ class Data:
 
 @dataclasses.dataclass(frozen=True)
 class Train:
+    init_from: str = ""  # a model to fine-tune
     steps: PositiveInt = 800_000
     batch_size: PositiveInt = 128  # over all devices
     loss: LossKind = "simple"
@@ -47,7 +56,9 @@ class Train:
     warmup_steps: NonNegativeInt = 5_000
     clip_norm: Positive = 1.0
     ema_decay: Annotated[float, Field(ge=0, lt=1)] = 0.9999
+    label_dropout: Annotated[float, Field(ge=0, le=1)] = 0.1
     log_every: PositiveInt = 100
+    held_out_every: PositiveInt = 2_000
     checkpoint_every: PositiveInt = 5_000
     keep_checkpoints: PositiveInt = 3
     preview_every: PositiveInt = 5_000
@@ -58,7 +69,7 @@ class Train:
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """The defaults are the paper's CIFAR-10 recipe."""
+    """With no field open. A stored config that lacks a field gets its default from here."""
 
     seed: Annotated[int, Field(ge=0, le=MAX_SEED)] = 0
     data: Data = Data()
@@ -82,26 +93,61 @@ class Config:
 
     @property
     def spec(self) -> Spec:
+        """Without the scaling and classes, which the data gives."""
         return Spec(self.data.shape, self.network, self.diffusion, self.sampling)
 
 
+# The fields that may be None, for `recipes.settle` to choose, and the types of their flags.
+OPEN: dict[str, type] = {
+    "data.image_size": object,
+    **dict.fromkeys(("data.classes", "data.flip", "sampling.clip"), bool),
+    **dict.fromkeys(("data.channels", "data.held_out", "network.channels", "network.groups"), int),
+    **dict.fromkeys(("network.multipliers", "network.attention_levels"), tuple),
+    **dict.fromkeys(("diffusion.schedule", "diffusion.prediction"), str),
+    **dict.fromkeys(("train.loss", "train.timesteps", "train.optimizer"), str),
+    **dict.fromkeys(("train.learning_rate", "train.ema_decay"), float),
+    **dict.fromkeys(("train.batch_size", "train.warmup_steps", "train.held_out_every"), int),
+    **dict.fromkeys(("train.preview_every", "train.checkpoint_every"), int),
+}
+OPEN_BY_DEFAULT = ("data.flip", "data.held_out", "sampling.clip", "train.held_out_every")
+MAY_BE_NONE: dict[str, type] = {
+    **dict.fromkeys(("data.channel_axis", "sampling.steps", "network.head_channels"), object),
+    "sampling.grid": str,
+}
+
+
 def default_config() -> ConfigDict:
-    """The shared defaults, locked so that a misspelt field is an error."""
-    fields = dataclasses.asdict(Config())
-    # A ConfigDict fixes each field's type from its first value, which is too narrow for these.
-    fields["data"]["image_size"] = FieldReference(Data.image_size, field_type=object)
-    fields["sampling"]["steps"] = FieldReference(Sampling.steps, field_type=object)
-    fields["network"]["head_channels"] = FieldReference(None, field_type=object)
-    return ConfigDict(fields).lock()
+    """The paper's CIFAR-10 recipe, locked so that a misspelt field is an error."""
+    return _config_dict(flat_fields(Config()) | dict.fromkeys(OPEN_BY_DEFAULT))
 
 
-def flat_fields(config: Config) -> dict[str, Any]:
-    """Each field by its dotted name."""
-    return dict(flatten_dict(dataclasses.asdict(config), sep="."))
+def open_config() -> ConfigDict:
+    """A recipe for any data: the shape, classes, network and training all follow from it."""
+    fields = {"sampling.sampler": "unipc", "train.preview_sampler": "unipc", "train.steps": 20_000}
+    return _config_dict(flat_fields(Config()) | fields | dict.fromkeys(OPEN))
 
 
-def read_config(config: ConfigDict) -> Config:
-    return parse(Config, config.to_dict(), "config")
+def flat_fields(described: Config | Spec) -> Fields:
+    return dict(flatten_dict(dataclasses.asdict(described), sep="."))
+
+
+def fields_of(config: ConfigDict) -> Fields:
+    """Checks all that can be checked while some fields are open, before any data is read."""
+    defaults = flat_fields(Config()) | dict.fromkeys(OPEN_BY_DEFAULT)
+    fields = defaults | flatten_dict(config.to_dict(), sep=".")
+    given = {name: value for name, value in fields.items() if value is not None or name not in OPEN}
+    # Stand-ins that suit any values of the fields that they are checked against.
+    stand_ins = {
+        "network.groups": 1,
+        "network.attention_levels": (),
+        "network.multipliers": (1,) * 12,
+    }
+    checked = flat_fields(parse_fields(stand_ins | {"diffusion.schedule": "cosine"} | given))
+    return fields | {name: checked[name] for name in given}
+
+
+def parse_fields(fields: Fields) -> Config:
+    return parse(Config, unflatten_dict(fields, sep="."), "config")
 
 
 def parse(cls: type[T], fields: Mapping[str, Any], name: str) -> T:
@@ -116,3 +162,10 @@ def parse(cls: type[T], fields: Mapping[str, Any], name: str) -> T:
         if error["type"] == "unexpected_keyword_argument":
             raise InputError(f"{field} is not a field; check its spelling") from None
         raise InputError(f"{field} is {error['input']!r}: {error['msg']}") from None
+
+
+def _config_dict(fields: Fields) -> ConfigDict:
+    # A ConfigDict takes each field's type from its first value, and None has none.
+    types = OPEN | MAY_BE_NONE
+    typed = {name: FieldReference(fields[name], field_type=kind) for name, kind in types.items()}
+    return ConfigDict(unflatten_dict(fields | typed, sep=".")).lock()

@@ -1,6 +1,6 @@
-"""A model as a prior on images. Each function takes and gives floats in [0, 1], or takes uint8.
+"""A model as a prior on images. Each function takes and gives the user's units, as `sample` does.
 
-`sampler`, `steps` and `clip` are as in `sample`.
+Images may be uint8 too. `sampler`, `steps` and `clip` are as in `sample`.
 """
 
 import jax
@@ -10,24 +10,24 @@ from jax import Array
 from jaxtyping import ArrayLike, Bool, Float
 
 from diffusion_jax.errors import InputError, require_count
+from diffusion_jax.labels import GivenLabels, Guidance
 from diffusion_jax.model import (
     GivenImages,
     Images,
     Params,
-    check_batch,
+    check_shape,
     denoiser,
-    starting_noise,
-    to_model_space,
-    to_user_units,
+    starting_point,
 )
 from diffusion_jax.sampling import editing
 from diffusion_jax.sampling.ancestral import Ancestral
 from diffusion_jax.sampling.fitted import Fitted
-from diffusion_jax.sampling.loop import Sampler
+from diffusion_jax.sampling.loop import Denoiser, Sampler
 from diffusion_jax.sampling.multistep import Multistep
 from diffusion_jax.sampling.plans import Clip, Plan
 from diffusion_jax.sampling.recording import Recording
 from diffusion_jax.spec import Spec
+from diffusion_jax.units import to_model_space, to_user_units
 
 Frames = Float[Array, "batch frames height width channels"]
 
@@ -47,13 +47,16 @@ def progressive(
     steps: int | None = None,
     clip: Clip | None = None,
     noise: GivenImages | None = None,
+    labels: GivenLabels | None = None,
+    guidance: Guidance = 1.0,
 ) -> Frames:
     """x̂_0 at evenly spread steps, ten by default, ending in the images of `sample`. Section 4.3."""
     plan = params.spec.plan(sampler, steps, clip)
     most = plan.levels.num_steps
     frames = min(10, most) if frames is None else require_count("frames", frames, most)
     plan = plan._replace(sampler=Recording(plan.sampler, frames))
-    return _progressive(params, rng, starting_noise(params.spec, rng, num_samples, noise), plan)
+    denoise, x = starting_point(params, rng, num_samples, noise, labels, guidance)
+    return to_user_units(params.spec.scaling, _progressive(denoise, rng, x, plan))
 
 
 def edit(
@@ -69,7 +72,8 @@ def edit(
     """Noises the images to timestep `strength` · T and denoises them. More strength keeps less."""
     _refuse_fitted(sampler)
     plan = params.spec.plan(sampler, steps, clip, strength)
-    return _edit(params, rng, _in_model_space(params.spec, "images", images), plan)
+    x0 = _in_model_space(params.spec, "images", images)
+    return to_user_units(params.spec.scaling, _edit(params, rng, x0, plan))
 
 
 def inpaint(
@@ -96,7 +100,7 @@ def inpaint(
         raise InputError('resampling upsets a multistep solver; inpaint with "ancestral" or "ddim"')
     unknown = _unknown(mask, jnp.shape(images))
     x0 = _in_model_space(spec, "images", images, unknown)
-    return _inpaint(params, rng, x0, unknown, plan, resamplings)
+    return to_user_units(spec.scaling, _inpaint(params, rng, x0, unknown, plan, resamplings))
 
 
 def invert(
@@ -126,25 +130,26 @@ def interpolate(
     a, b = (_in_model_space(params.spec, *pair) for pair in (("first", first), ("second", second)))
     if len(a) != len(b):
         raise InputError(f"first holds {len(a)} images and second {len(b)}; they must pair up")
-    return _interpolate(params, a, b, plan, require_count("frames", frames, least=2))
+    frames = require_count("frames", frames, least=2)
+    return to_user_units(params.spec.scaling, _interpolate(params, a, b, plan, frames))
 
 
 @jax.jit(static_argnames="plan")
-def _progressive(params: Params, rng: Array, noise: Images, plan: Plan) -> Frames:
-    end = plan.run(denoiser(params), rng, noise)
-    return to_user_units(end.memory.x0.at[:, -1].set(end.x))
+def _progressive(denoise: Denoiser, rng: Array, noise: Images, plan: Plan) -> Frames:
+    end = plan.run(denoise, rng, noise)
+    return end.memory.x0.at[:, -1].set(end.x)
 
 
 @jax.jit(static_argnames="plan")
 def _edit(params: Params, rng: Array, x0: Images, plan: Plan) -> Images:
-    return to_user_units(editing.renoised(denoiser(params), plan, rng, x0))
+    return editing.renoised(denoiser(params), plan, rng, x0)
 
 
 @jax.jit(static_argnames=("plan", "repeats"))
 def _inpaint(
     params: Params, rng: Array, x0: Images, unknown: Bool[Array, "..."], plan: Plan, repeats: int
 ) -> Images:
-    return to_user_units(editing.inpainted(denoiser(params), plan, repeats, rng, x0, unknown))
+    return editing.inpainted(denoiser(params), plan, repeats, rng, x0, unknown)
 
 
 @jax.jit(static_argnames="plan")
@@ -157,7 +162,7 @@ def _interpolate(params: Params, a: Images, b: Images, plan: Plan, frames: int) 
     ends = jnp.split(_invert(params, jnp.concatenate([a, b]), plan), 2)
     path = editing.slerp(ends[0], ends[1], jnp.linspace(0, 1, frames, dtype=a.dtype)).swapaxes(0, 1)
     x0 = plan.run(denoiser(params), jax.random.key(0), path.reshape(-1, *a.shape[1:])).x
-    return to_user_units(x0.reshape(path.shape))
+    return x0.reshape(path.shape)
 
 
 def _refuse_fitted(sampler: str | Sampler | None) -> None:
@@ -179,11 +184,15 @@ def _reversible_plan(
 def _in_model_space(
     spec: Spec, name: str, images: GivenImages, unknown: Bool[ArrayLike, "..."] = False
 ) -> Images:
-    x0 = to_model_space(images if isinstance(images, Array) else np.asarray(images))
-    check_batch(spec, name, x0)
-    x0 = jnp.where(unknown, 0, x0)
+    given = images if isinstance(images, Array) else np.asarray(images)
+    check_shape(spec, name, given)
+    x0 = jnp.where(unknown, 0, to_model_space(spec.scaling, given))
+    if isinstance(x0, jax.core.Tracer):
+        return x0
+    if spec.scaling and not jnp.isfinite(x0).all():
+        raise InputError(f"{name} holds NaN or infinity; to fill gaps, inpaint under a mask")
     # The margin is for the overshoot of resizing. Pixels up to 255, or in [−1, 1], are well beyond.
-    if not isinstance(x0, jax.core.Tracer) and not jnp.abs(x0).max() <= 1.5:
+    if not spec.scaling and not jnp.abs(x0).max() <= 1.5:
         low, high = (x0.min() + 1) / 2, (x0.max() + 1) / 2
         raise InputError(f"{name} must be uint8, or floats in [0, 1], not from {low:g} to {high:g}")
     return x0

@@ -10,11 +10,13 @@ from jax.sharding import Mesh
 from jaxtyping import Float, Int
 
 from diffusion_jax import parallel
-from diffusion_jax.model import Params, denoiser, to_user_units
+from diffusion_jax.labels import Guidance, Labels
+from diffusion_jax.model import Params, denoiser
 from diffusion_jax.parallel import SPLIT, WHOLE
 from diffusion_jax.randomness import example_keys
 from diffusion_jax.sampling import loop
 from diffusion_jax.sampling.plans import Plan
+from diffusion_jax.units import to_user_units
 
 PIXELS_PER_DEVICE = 256 * 32 * 32  # the default batch: enough to fill an accelerator
 MAX_STEPS_PER_CALL = 10
@@ -28,8 +30,10 @@ def generate(
     plan: Plan,
     batch_size: int | None = None,
     on_progress: Callable[[float], None] = lambda fraction: None,
+    labels: Int[np.ndarray, " count"] | None = None,
+    guidance: float = 1.0,
 ) -> Iterator[Float[np.ndarray, "batch height width channels"]]:
-    """Yields the images of `sample(params, rng, count)`, in order."""
+    """Yields the images of `sample(params, rng, count, labels=labels)`, in order."""
     height, width, _ = params.spec.shape
     largest = batch_size or mesh.size * max(1, PIXELS_PER_DEVICE // (height * width))
     # Batches are equal, the last one padded, so that there is one shape to compile.
@@ -41,21 +45,23 @@ def generate(
     per_call = max(n for n in range(1, MAX_STEPS_PER_CALL + 1) if steps % n == 0)
     pieces = np.arange(steps)[::-1].reshape(-1, per_call)
 
-    start, advance = sampling_programs(mesh, params.spec.shape, plan)
+    start, advance = sampling_programs(mesh, params.spec.shape, plan, guidance)
     params, rng = jax.device_put((params, rng), parallel.replicated(mesh))
     for batch, first in enumerate(firsts):
-        trajectory = start(rng, first + np.arange(size))
+        indices = first + np.arange(size)
+        trajectory = start(rng, indices)
+        classes = None if labels is None else labels.take(indices, mode="clip")
         for piece, timesteps in enumerate(pieces):
-            before, trajectory = trajectory, advance(params, trajectory, timesteps)
+            before, trajectory = trajectory, advance(params, trajectory, timesteps, classes)
             before.x.block_until_ready()  # with a piece queued behind it, so the device stays busy
             on_progress((batch + piece / len(pieces)) / len(firsts))
-        yield np.asarray(to_user_units(trajectory.x))[: count - first]
+        yield np.asarray(to_user_units(params.spec.scaling, trajectory.x))[: count - first]
     on_progress(1.0)
 
 
 @functools.lru_cache(maxsize=4)
 def sampling_programs(
-    mesh: Mesh, shape: tuple[int, ...], plan: Plan
+    mesh: Mesh, shape: tuple[int, ...], plan: Plan, guidance: Guidance = 1.0
 ) -> tuple[jax.stages.Wrapped, jax.stages.Wrapped]:
     """`loop.start` and `loop.advance` over a mesh. Kept, so that each preview reuses them."""
 
@@ -64,11 +70,14 @@ def sampling_programs(
         return loop.start(plan.sampler, keys, loop.starting_noise(keys, shape))
 
     def advance(
-        params: Params, trajectory: loop.Trajectory, timesteps: Int[Array, " steps"]
+        params: Params,
+        trajectory: loop.Trajectory,
+        timesteps: Int[Array, " steps"],
+        labels: Labels | None,
     ) -> loop.Trajectory:
-        return plan.advance(denoiser(params), trajectory, timesteps)
+        return plan.advance(denoiser(params, labels, guidance), trajectory, timesteps)
 
     return (
         parallel.on_each_device(mesh, start, (WHOLE, SPLIT), SPLIT),
-        parallel.on_each_device(mesh, advance, (WHOLE, SPLIT, WHOLE), SPLIT),
+        parallel.on_each_device(mesh, advance, (WHOLE, SPLIT, WHOLE, SPLIT), SPLIT),
     )

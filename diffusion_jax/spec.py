@@ -22,9 +22,12 @@ from diffusion_jax.process.targets import Target
 from diffusion_jax.sampling.ancestral import Ancestral
 from diffusion_jax.sampling.clipping import Threshold
 from diffusion_jax.sampling.fitted import MAX_FITTED_STEPS, Fitted
+from diffusion_jax.sampling.grids import Grid
 from diffusion_jax.sampling.loop import Sampler
 from diffusion_jax.sampling.multistep import Multistep
 from diffusion_jax.sampling.plans import SAMPLERS, Clip, Plan, SamplerName, make_plan
+from diffusion_jax.scaling import Scaling
+from diffusion_jax.units import data_bounds
 
 Side = Annotated[int, Gt(0), Le(4096)]
 
@@ -60,6 +63,7 @@ class Sampling:
 
     sampler: SamplerName = "ancestral"
     steps: int | None = None  # None is the sampler's own default
+    grid: Grid | None = None  # likewise
     variance: Variance = "beta"  # σ² of the ancestral sampler and of the KL loss
     clip: bool = True
     threshold_limit: Annotated[float, Ge(1), Le(1e6)] = 1.0  # above 1, `clip` is dynamic
@@ -72,9 +76,18 @@ class Spec:
     network: Architecture
     diffusion: Diffusion
     sampling: Sampling
+    scaling: Scaling | None = None  # None for images
+    classes: tuple[str, ...] = ()  # names, in the order of their numbers
+    class_counts: tuple[Annotated[int, Ge(0)], ...] = ()  # of the training examples
     fits: tuple[Fitted, ...] = ()  # at most one for each step count
     fitted_to: str = ""  # the checksum of the weights that `fits` suit
     source: str = dataclasses.field(default="MODEL", compare=False)  # only for messages
+
+    def __post_init__(self) -> None:
+        if self.scaling and {*map(len, dataclasses.astuple(self.scaling))} != {self.shape[-1]}:
+            raise InputError(f"scaling must have an entry for each of {self.shape[-1]} channels")
+        if len(self.classes) != len(self.class_counts):
+            raise InputError("class_counts must have an entry for each of the classes")
 
     @functools.cached_property
     def schedule(self) -> Schedule:
@@ -96,7 +109,7 @@ class Spec:
     def stored_fields(self) -> dict[str, Any]:
         """Fits are stored apart, since they can be made after the rest is written."""
         fields = dataclasses.asdict(self)
-        return {name: fields[name] for name in ("shape", "network", "diffusion", "sampling")}
+        return {k: v for k, v in fields.items() if k not in ("fits", "fitted_to", "source")}
 
     def sampler(self, sampler: str | Sampler | None, steps: int | None = None) -> Sampler:
         sampler = self.sampling.sampler if sampler is None else sampler
@@ -105,7 +118,10 @@ class Spec:
         require_one_of("sampler", sampler, [*SAMPLERS, "fitted"])
         if sampler == "fitted":
             return self._fit(steps)
-        return Ancestral(self.sampling.variance) if sampler == "ancestral" else SAMPLERS[sampler]()
+        options: dict[str, Any] = {"grid": self.sampling.grid} if self.sampling.grid else {}
+        if sampler == "ancestral":
+            options["variance"] = self.sampling.variance
+        return SAMPLERS[sampler](**options)
 
     def plan(
         self,
@@ -125,7 +141,11 @@ class Spec:
             steps = min(own.steps, schedule.num_steps)
         if clip is None:
             clip = own.clip and Threshold(own.threshold_quantile, own.threshold_limit)
-        return make_plan(schedule, sampler, steps, clip)
+        plan = make_plan(schedule, sampler, steps, clip)
+        if plan.threshold is None or self.scaling is None:
+            return plan
+        bounds = data_bounds(self.scaling)
+        return plan._replace(threshold=dataclasses.replace(plan.threshold, bounds=bounds))
 
     def _fit(self, steps: int | None) -> Fitted:
         by_steps = {fit.depth: fit for fit in self.fits}

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import UInt8
 
-from diffusion_jax.data.sources import BUNDLED_FILE
+from diffusion_jax.data.bundled_images import BUNDLED_FILE
 
 PER_CLASS = 600
 

@@ -8,7 +8,7 @@ os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 import hypothesis
 import jax
 import pytest
-from helpers import tiny_config, with_random_weights, write_images
+from helpers import free_port, tiny_config, with_random_weights, write_images
 
 import diffusion_jax as dj
 from diffusion_jax.cli import main
@@ -42,13 +42,37 @@ def photos(tmp_path_factory):
 
 
 @pytest.fixture
+def bucket(monkeypatch):
+    """gs://bucket on an emulator, for child processes. Gives a file system that reaches it."""
+    import fsspec
+    from gcp_storage_emulator.server import create_server
+
+    port = free_port()
+    settings = {
+        "STORAGE_EMULATOR_HOST": f"http://127.0.0.1:{port}",
+        "no_proxy": "127.0.0.1",
+        # So that no client looks for credentials, a metadata server or Google's gRPC service.
+        "FSSPEC_GCS_TOKEN": "anon",
+        "FSSPEC_GS_TOKEN": "anon",
+        "NO_GCE_CHECK": "true",
+        "GCSFS_NO_TELEMETRY": "1",
+        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    with create_server("127.0.0.1", port, in_memory=True, default_bucket="bucket"):
+        options = {"use_listings_cache": False, "skip_instance_cache": True}
+        yield fsspec.filesystem("gs", token="anon", **options)
+
+
+@pytest.fixture
 def refused(capfd, caplog):
     """Runs a command that must fail in one line before any model compiles. Gives the line."""
 
     def run(flags):
         with jax.log_compiles():
             assert main(flags) == 1
-        assert not re.search(r"Compiling jit\((new_state|train_step|advance)", caplog.text)
+        assert not re.search(r"Compiling jit\((new_state|_train_step|advance)", caplog.text)
         logs = ("WARNING:", "Finished ")  # log_compiles' own
         (line,) = [s for s in capfd.readouterr().err.splitlines() if not s.startswith(logs)]
         assert line.startswith("error: ") and len(line) < 500

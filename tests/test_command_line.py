@@ -18,6 +18,7 @@ from diffusion_jax.cli import main
 from diffusion_jax.cli.config_files import load_config
 from diffusion_jax.cli.flags import parse_flags
 from diffusion_jax.progress import Progress
+from diffusion_jax.recipes import read_config
 from diffusion_jax.storage.checkpoints import CheckpointWriter
 from diffusion_jax.storage.samples import write_samples
 
@@ -69,12 +70,12 @@ def test_sampler_flags_are_the_librarys_options(model, params, tmp_path):
 
 
 def test_50000_samples_are_written_without_being_held(tmp_path):
-    batches = (np.full((250, 32, 32, 3), i, np.uint8) for i in range(200))
+    batches = (np.full((250, 32, 32, 3), i / 255, np.float32) for i in range(200))
     tracemalloc.start()
     write_samples(tmp_path / "a.npz", (50_000, 32, 32, 3), batches)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < 10e6 and np.load(tmp_path / "a.npz")["samples"][-1].min() == 199
+    assert peak < 20e6 and np.load(tmp_path / "a.npz")["samples"][-1].min() == 199
 
 
 def test_nan_samples_are_an_error_and_the_old_file_stays(params, tmp_path, capsys):
@@ -177,7 +178,7 @@ def test_a_newer_format_is_refused(model, tmp_path, refused):
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.py")), ids=lambda path: path.stem)
 def test_configs_are_found_by_name_and_by_path(path):
-    assert load_config(path.stem, []) == load_config(str(path), [])
+    assert load_config(path.stem, []).to_dict() == load_config(str(path), []).to_dict()
 
 
 def test_the_workdir_defaults_to_the_configs_name_and_steps_can_be_unset():
@@ -186,7 +187,7 @@ def test_the_workdir_defaults_to_the_configs_name_and_steps_can_be_unset():
 
 
 def test_cifar10_is_the_papers_recipe():
-    config = load_config("cifar10", [])
+    config = read_config(load_config("cifar10", []))
     paper = {"steps": 800_000, "batch_size": 128, "learning_rate": 2e-4, "warmup_steps": 5000}
     paper |= {"optimizer": "adam", "loss": "simple", "clip_norm": 1, "ema_decay": 0.9999}
     assert dataclasses.asdict(config.train).items() >= paper.items()

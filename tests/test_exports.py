@@ -16,7 +16,7 @@ from helpers import ROOT, contents, flat, tiny_config
 import diffusion_jax as dj
 from diffusion_jax.cli import main
 from diffusion_jax.cli.config_files import load_config
-from diffusion_jax.config import read_config
+from diffusion_jax.recipes import read_config
 from diffusion_jax.storage.diffusers_config import from_spec, to_spec
 
 UNET, SCHEDULER = "unet/config.json", "scheduler/scheduler_config.json"
@@ -207,7 +207,8 @@ def test_a_pickle_that_would_run_code_is_refused_unrun(theirs, tmp_path):
 
 def test_every_bundled_config_survives_diffusers_format():
     for path in ROOT.glob("configs/*.py"):
-        spec = load_config(str(path), []).spec
+        shape = ["--config.data.image_size=256", "--config.data.channels=3"]
+        spec = read_config(load_config(str(path), shape)).spec
         again = to_spec(*json.loads(json.dumps(from_spec(spec))))
         assert (again.shape, again.network, again.diffusion) == (
             spec.shape,

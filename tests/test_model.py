@@ -11,8 +11,8 @@ from helpers import ROOT, flat, normal, tiny_config
 
 import diffusion_jax as dj
 from diffusion_jax import parallel
-from diffusion_jax.config import read_config
 from diffusion_jax.generation import generate
+from diffusion_jax.recipes import read_config
 
 KEY = jax.random.key(1)
 

@@ -31,7 +31,7 @@ def test_a_fast_device_is_not_waited_for_and_a_slow_one_is_not_buried(
         monitor = Monitor(logs, Train(), 0)
         for step in range(1, 31):
             metrics = {"loss": Loss(step), "grad_norm": 1.0, "skipped_in_a_row": 0}
-            monitor.add(Dispatched(step, metrics, 0.0))
+            monitor.add(Dispatched(step, metrics, 0.0, {}))
         assert 30 - len(waited) == left_queued
         with monitor.paused():
             assert len(waited) == 30

@@ -11,13 +11,14 @@ import diffusion_jax as dj
 from diffusion_jax.cli.config_files import load_config
 from diffusion_jax.model import init_params
 from diffusion_jax.networks import blocks
+from diffusion_jax.recipes import read_config
 
 
 @pytest.mark.parametrize(
     ("name", "count"), [("cifar10", 35_746_307), ("celeba_hq", 113_673_219), ("lsun", 113_673_219)]
 )
 def test_parameter_counts_are_the_papers(name, count):
-    spec = load_config(name, []).spec
+    spec = read_config(load_config(name, [])).spec
     leaves = jax.tree.leaves(jax.eval_shape(lambda: init_params(spec, jax.random.key(0))))
     assert sum(leaf.size for leaf in leaves) == count
     assert {leaf.dtype for leaf in leaves} == {np.dtype("float32")}

@@ -12,10 +12,8 @@ from helpers import logged, pixels, train_flags
 
 import diffusion_jax as dj
 from diffusion_jax.cli import main
-from diffusion_jax.data.sources import open_source
 
 IMAGES = pixels(0, 24, 32, 32, 3)  # five training files and a test file, of four each
-SHAPE = (32, 32, 3)
 
 # TFDS trusts a file that it finds in its download cache under the name it would have given it.
 PLACE_IN_DOWNLOAD_CACHE = """
@@ -28,8 +26,6 @@ path = builder.data_dir_root / "downloads/cifar10" / resource.get_dl_fname(url, 
 path.parent.mkdir(parents=True)
 shutil.copy(sys.argv[1], path)
 resource.write_info_file(url, path, "cifar10", info.filename, info)
-if sys.argv[2:]:
-    builder.download_and_prepare(file_format=sys.argv[2])
 """
 
 
@@ -45,7 +41,7 @@ def offline(tmp_path, monkeypatch):
         yield port
 
 
-def place_archive(folder, *prepare_as):
+def place_archive(folder):
     files = {"batches.meta.txt": "\n".join("abcdefghij").encode()}
     names = [f"data_batch_{i}.bin" for i in range(1, 6)] + ["test_batch.bin"]
     for name, images in zip(names, np.split(IMAGES, 6), strict=True):
@@ -57,29 +53,68 @@ def place_archive(folder, *prepare_as):
             entry.size = len(data)
             archive.addfile(entry, io.BytesIO(data))
     command = [sys.executable, "-c", PLACE_IN_DOWNLOAD_CACHE, folder / "archive.tar.gz"]
-    subprocess.run([*command, *prepare_as], check=True)
+    subprocess.run(command, check=True)
 
 
 def as_set(images):
     return sorted(image.tobytes() for image in images)
 
 
-def test_cifar10_is_prepared_once_in_a_child_and_trained_on(tmp_path, capfd):
+def shown(dataset):
+    return as_set(np.rint(dataset[:] * 255).astype(np.uint8))
+
+
+def test_cifar10_is_prepared_once_in_a_child_and_trained_on(tmp_path, capfd, monkeypatch):
     place_archive(tmp_path)
-    assert as_set(open_source("tfds:cifar10", "train", SHAPE).images) == as_set(IMAGES[:20])
+    dataset = dj.open_dataset("tfds:cifar10")
+    assert shown(dataset) == as_set(IMAGES[:20]) and dataset.classes[dataset.labels[0]] == "d"
     assert "Downloading and preparing" in capfd.readouterr().out
 
-    assert main(train_flags(tmp_path / "run", "tfds:cifar10", "--config.train.steps=2")) == 0
-    assert logged(tmp_path / "run")[-1]["step"] == 2
-    assert "Downloading and preparing" not in capfd.readouterr().out
+    flags = ["--config.train.steps=2", "--config.data.held_out_split=test"]
+    assert main(train_flags(tmp_path / "run", "tfds:cifar10", *flags)) == 0
+    assert logged(tmp_path / "run")[-1]["held_out_loss"] > 0
+    out = capfd.readouterr().out
+    assert "Downloading and preparing" not in out and "4 held out" in out
     assert "tensorflow_datasets" not in sys.modules
-    with pytest.raises(dj.InputError, match="valid"):
-        open_source("tfds:cifar10", "valid", SHAPE)
+    monkeypatch.setattr(subprocess, "run", None)  # a second start needs no child
+    assert shown(dj.open_dataset("tfds:cifar10")) == as_set(IMAGES[:20])
 
 
-def test_data_already_prepared_as_array_record_is_read(tmp_path):
-    place_archive(tmp_path, "array_record")
-    assert as_set(open_source("tfds:cifar10", "test", SHAPE).images) == as_set(IMAGES[20:])
+WRITE_PAIRS = """
+import sys
+import numpy as np, tensorflow_datasets as tfds
+
+class Pairs(tfds.core.GeneratorBasedBuilder):
+    VERSION = tfds.core.Version("1.0.0")
+
+    def _info(self):
+        views = {"left": tfds.features.Image(), "right": tfds.features.Image(shape=(6, 4, 1))}
+        features = {"views": views, "kind": tfds.features.ClassLabel(names=["even", "odd"])}
+        return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict(features))
+
+    def _split_generators(self, manager):
+        return {"train": self._generate_examples()}
+
+    def _generate_examples(self):
+        for i in range(30):
+            views = {"left": np.zeros((i + 1, 9, 3), "u1"), "right": np.full((6, 4, 1), i, "u1")}
+            yield i, {"views": views, "kind": i % 2}
+
+shards = tfds.download.DownloadConfig(num_shards=4, try_download_gcs=False)
+Pairs(data_dir=sys.argv[1], file_format="array_record").download_and_prepare(download_config=shards)
+"""
+
+
+def test_prepared_data_in_a_bucket_with_a_slice_and_a_chosen_feature(tmp_path, bucket):
+    subprocess.run([sys.executable, "-c", WRITE_PAIRS, tmp_path / "made"], check=True)
+    bucket.put(str(tmp_path / "made" / "pairs"), "bucket/tfds/pairs", recursive=True)
+    options = {"data_dir": "gs://bucket/tfds", "split": "train[3:27]"}
+    with pytest.raises(dj.InputError, match=r"data\.key.*views/left, views/right"):
+        dj.open_dataset("tfds:pairs", **options)
+    dataset = dj.open_dataset("tfds:pairs", key="views/right", **options)
+    numbers = np.rint(dataset[:][:, 0, 0, 0] * 255)
+    assert dataset.shape == (6, 4, 1) and len(set(numbers)) == len(dataset) == 24
+    assert dataset.classes == ("even", "odd") and (dataset.labels == numbers % 2).all()
 
 
 @pytest.mark.parametrize("network", ["refuses", "hangs"])
@@ -87,10 +122,10 @@ def test_with_no_network_the_error_names_the_alternatives(offline, network):
     if network == "hangs":
         offline.listen()
     with pytest.raises(dj.InputError, match=r"could not be downloaded.*FOLDER.*quickstart"):
-        open_source("tfds:cifar10", "train", SHAPE)
+        dj.open_dataset("tfds:cifar10")
 
 
 def test_a_misspelt_name_gets_a_suggestion():
     with pytest.raises(dj.InputError, match=r"no data set 'cifar_10'.*cifar10") as error:
-        open_source("tfds:cifar_10", "train", SHAPE)
+        dj.open_dataset("tfds:cifar_10")
     assert len(str(error.value)) < 200

@@ -13,6 +13,8 @@ from diffusion_jax import parallel
 from diffusion_jax.cli.config_files import load_config
 from diffusion_jax.generation import sampling_programs
 from diffusion_jax.parallel import SPLIT, WHOLE
+from diffusion_jax.recipes import read_config
+from diffusion_jax.training.feeding import Feed
 from diffusion_jax.training.state import new_state
 from diffusion_jax.training.step import _flip_some, parallel_train_step
 
@@ -39,7 +41,7 @@ def test_four_devices_give_one_devices_gradient(state, way):
         after, metrics = step(state, BATCH.reshape(4, 2, 8, 8, 3))
     elif way == "trainer":
         donated = jax.device_put(jax.tree.map(np.copy, state), parallel.replicated(mesh))
-        after, metrics = parallel_train_step(mesh)(donated, BATCH)
+        after, metrics = parallel_train_step(mesh)(donated, Feed(BATCH))
         assert all(leaf.is_deleted() for leaf in jax.tree.leaves(donated))
     else:
         step = jax.shard_map(dj.train_step, mesh=mesh, in_specs=(WHOLE, SPLIT), out_specs=WHOLE)
@@ -144,7 +146,7 @@ def test_the_kl_loss_can_be_trained():
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 def test_the_papers_step_and_sampler_lower_for_eight_accelerators(platform):
-    config = load_config("cifar10", ["--config.network.dtype=bfloat16"])
+    config = read_config(load_config("cifar10", ["--config.network.dtype=bfloat16"]))
     mesh, spec = AbstractMesh((8,), ("batch",), (AxisType.Auto,)), config.spec
 
     def placed(tree, layout):
@@ -153,12 +155,18 @@ def test_the_papers_step_and_sampler_lower_for_eight_accelerators(platform):
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree
         )
 
-    state = placed(jax.eval_shape(lambda: new_state(config, jax.random.key(0))), WHOLE)
+    state = placed(jax.eval_shape(lambda: new_state(config, spec, jax.random.key(0))), WHOLE)
     start, advance = sampling_programs(mesh, spec.shape, spec.plan())
     trajectory = jax.eval_shape(start, jax.random.key(0), np.arange(128))
     programs = [
-        (parallel_train_step(mesh), state, placed(pixels(0, 128, 32, 32, 3), SPLIT)),
-        (advance, state.ema, placed(trajectory, SPLIT), placed(np.arange(10, dtype="i4"), WHOLE)),
+        (parallel_train_step(mesh), state, placed(Feed(pixels(0, 128, 32, 32, 3)), SPLIT)),
+        (
+            advance,
+            state.ema,
+            placed(trajectory, SPLIT),
+            placed(np.arange(10, dtype="i4"), WHOLE),
+            None,
+        ),
     ]
     modules = []
     for program, *arguments in programs:

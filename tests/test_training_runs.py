@@ -29,7 +29,8 @@ import diffusion_jax as dj
 from diffusion_jax import parallel
 from diffusion_jax.cli import main
 from diffusion_jax.data.batches import batch_indices
-from diffusion_jax.data.sources import open_source
+from diffusion_jax.data.holding_out import hold_out
+from diffusion_jax.training.feeding import Feed
 from diffusion_jax.training.step import parallel_train_step
 from diffusion_jax.training.workdir import claim
 
@@ -73,13 +74,15 @@ def test_a_run_leaves_its_config_logs_previews_and_newest_checkpoints(finished):
 
 
 def test_load_and_previews_give_the_ema_of_a_loop_written_by_hand(finished, photos):
-    mesh, images = parallel.local_mesh(), open_source(str(photos), "train", (8, 8, 3)).images
+    mesh, images = parallel.local_mesh(), hold_out(dj.open_dataset(photos), 1)[0]
     state = jax.device_put(
         dj.init_state(tiny_config(), jax.random.key(0)), parallel.replicated(mesh)
     )
     step = parallel_train_step(mesh)
     for n in range(20):
-        batch = jax.device_put(images[batch_indices(0, n, 8, 20)], parallel.split(mesh))
+        batch = jax.device_put(
+            Feed(images.stored(batch_indices(0, n, 8, 19))), parallel.split(mesh)
+        )
         state, _ = step(state, batch)
     loaded = dj.load(finished)
     np.testing.assert_array_equal(flat(loaded), flat(state.ema))
@@ -160,7 +163,7 @@ def test_each_program_is_compiled_once_a_run(photos, tmp_path, caplog):
     jax.clear_caches()
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
         assert main(train_flags(tmp_path, photos, "--config.train.preview_every=5")) == 0
-    for program in ("train_step", "advance"):
+    for program in ("_train_step", "fixed_loss", "advance"):
         assert caplog.text.count(f"Compiling jit({program})") == 1
 
 

@@ -1,4 +1,4 @@
-"""From `--config` and its overrides to a `Config`."""
+"""From `--config` and its overrides to a `ConfigDict`."""
 
 import difflib
 import re
@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from absl import flags
-from ml_collections import config_flags
+from ml_collections import ConfigDict, config_flags
 
 import diffusion_jax
-from diffusion_jax.config import Config, flat_fields, read_config
+from diffusion_jax.config import Config, flat_fields
 from diffusion_jax.errors import InputError
 
 
-def load_config(name: str, overrides: Sequence[str]) -> Config:
+def load_config(name: str, overrides: Sequence[str]) -> ConfigDict:
     path = _find(name)
     _check_field_names(overrides)
     argv = ["", f"--config={path}", *overrides]
@@ -26,7 +26,7 @@ def load_config(name: str, overrides: Sequence[str]) -> Config:
         raise InputError(f"bad config or flag: {_cause(error)}") from None
     if stray:
         raise InputError(f"unexpected argument {stray[0]!r}; see --help")
-    return read_config(values.config)
+    return values.config
 
 
 def _find(name: str) -> Path:

@@ -22,6 +22,7 @@ from diffusion_jax.progress import Progress, say
 from diffusion_jax.sampling.fitted import MAX_FITTED_STEPS, Fitted
 from diffusion_jax.storage.fits import fits_folder, write_fit
 from diffusion_jax.storage.models import load_located
+from diffusion_jax.units import to_model_space
 
 
 def run(flags: argparse.Namespace) -> int:
@@ -42,15 +43,14 @@ def run(flags: argparse.Namespace) -> int:
         examples = solve_examples(params, rng, count, progress.show)
     unseen = starting_noise(params.spec, rng, SOLVING_BATCH_SIZE, None)
     converged = converged_paths(params, unseen, fine_levels(params.spec.schedule)).x[:, -1]
+    scaling = params.spec.scaling
     for steps in all_steps:
         fitted = _fit_with_progress(params, examples, steps, flags.iterations or ITERATIONS)
         say(f"Stored: {write_fit(folder, params, fitted)}")
-        ours, plain = (
-            rmse(
-                2 * sample(params, rng, sampler=s, steps=steps, noise=unseen) - 1, converged
-            ).mean()
-            for s in (fitted, "unipc")
+        drawn = (
+            sample(params, rng, sampler=s, steps=steps, noise=unseen) for s in (fitted, "unipc")
         )
+        ours, plain = (rmse(to_model_space(scaling, x), converged, scaling).mean() for x in drawn)
         say(
             f"RMSE on {len(unseen)} unseen images at {steps} steps: {ours:.4f}; UniPC's {plain:.4f}"
         )

@@ -13,7 +13,7 @@ FLAGS_OF_MODE = {
     "train": (),
     "sample": (
         *("model", "output", "num_samples", "seed", "batch_size"),
-        *("sampler", "steps", "clip", *SAMPLER_OPTIONS),
+        *("sampler", "steps", "clip", "labels", "guidance", *SAMPLER_OPTIONS),
     ),
     "fit_sampler": ("model", "steps", "seed", "examples", "iterations"),
     "export": ("model", "output", "format"),
@@ -75,13 +75,15 @@ def _build_parser() -> argparse.ArgumentParser:
     )
 
     add = parser.add_argument_group("--mode=sample draws images").add_argument
-    add("--output", help="a .png grid, an .npz file or a new folder")
+    add("--output", help="a .png grid, an .npz or .npy file, or a new folder")
     add("--num_samples", type=_positive, metavar="N", help="default: 16")
     add("--seed", type=int, help="default: 0")
     add("--batch_size", type=_positive, metavar="N", help="over all devices")
     add("--sampler", help="ancestral, ddim, dpm_solver, unipc or fitted; default: the model's")
     add("--steps", type=_numbers, metavar="N", help="network evaluations; default: the model's")
     add("--clip", choices=("none", "plain", "dynamic"), help="of x0; default: the model's")
+    add("--labels", metavar="A,B", help="classes, by name or number, taken in turn; default: drawn")
+    add("--guidance", type=float, help="towards the class; default: 1, which is none")
     add("--grid", help="auto, even, quadratic, log_snr or karras")
     add("--order", type=int, metavar="N", help="of dpm_solver or unipc, from 1 to 3")
     add("--eta", type=float, help="of ddim, from 0 to 1")

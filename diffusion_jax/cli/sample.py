@@ -3,6 +3,12 @@
 import argparse
 import contextlib
 import dataclasses
+import re
+
+import jax
+import numpy as np
+from jax import Array
+from jaxtyping import Int
 
 from diffusion_jax import parallel
 from diffusion_jax.cli.compilation_cache import enable_compilation_cache
@@ -11,13 +17,14 @@ from diffusion_jax.cli.inputs import key_of, source_of
 from diffusion_jax.errors import InputError
 from diffusion_jax.files import local_path
 from diffusion_jax.generation import generate
+from diffusion_jax.labels import class_numbers, draw_labels
 from diffusion_jax.model import DEFAULT_NUM_SAMPLES
 from diffusion_jax.progress import Progress, say
 from diffusion_jax.sampling.clipping import Threshold
 from diffusion_jax.sampling.plans import Clip, Plan
 from diffusion_jax.spec import Spec
 from diffusion_jax.storage.models import load_located
-from diffusion_jax.storage.samples import to_pixels, write_samples
+from diffusion_jax.storage.samples import write_samples
 
 CLIPS: dict[str, Clip] = {"none": False, "plain": True, "dynamic": Threshold()}
 
@@ -25,12 +32,14 @@ CLIPS: dict[str, Clip] = {"none": False, "plain": True, "dynamic": Threshold()}
 def run(flags: argparse.Namespace) -> int:
     enable_compilation_cache()
     count, rng = flags.num_samples or DEFAULT_NUM_SAMPLES, key_of(flags)
-    output = local_path(flags.output or f"samples_seed{flags.seed or 0}.png")
     mesh = parallel.local_mesh()
     if flags.batch_size:
         parallel.check_batch_size(mesh, "--batch_size", flags.batch_size)
     params = load_located(source_of(flags))
-    plan = _plan(params.spec, flags)
+    spec, plan = params.spec, _plan(params.spec, flags)
+    default = f"samples_seed{flags.seed or 0}.{'npz' if spec.scaling else 'png'}"
+    output, guidance = local_path(flags.output or default), flags.guidance
+    labels = _labels(spec, flags.labels, rng, count)
 
     say(f"Devices: {parallel.describe(mesh)}, computing in {params.spec.network.compute_dtype}")
     say(f"Drawing {count:,} samples with {plan.sampler} in {plan.levels.num_steps:,} steps")
@@ -44,10 +53,23 @@ def run(flags: argparse.Namespace) -> int:
             plan,
             flags.batch_size,
             on_progress=lambda fraction: progress.show(int(fraction * evaluations)),
+            labels=labels,
+            guidance=1.0 if guidance is None else guidance,
         )
-        write_samples(output, (count, *params.spec.shape), map(to_pixels, images))
+        write_samples(output, (count, *spec.shape), images, spec.scaling, labels=labels)
     say(f"Samples: {output}")
     return 0
+
+
+def _labels(
+    spec: Spec, text: str | None, rng: Array, count: int
+) -> Int[np.ndarray, " count"] | None:
+    """A name wins over a number, and may itself hold a comma."""
+    if text is None:
+        return jax.device_get(draw_labels(spec, rng, count)) if spec.classes else None
+    words = [text] if text in spec.classes else [word.strip() for word in text.split(",")]
+    given = [int(w) if w not in spec.classes and re.fullmatch(r"-?\d+", w) else w for w in words]
+    return np.resize(np.asarray(class_numbers(spec, given, len(given))), count)
 
 
 def _plan(spec: Spec, flags: argparse.Namespace) -> Plan:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from diffusion_jax.cli.compilation_cache import enable_compilation_cache
 from diffusion_jax.cli.config_files import load_config
+from diffusion_jax.config import fields_of
 from diffusion_jax.files import local_path
 from diffusion_jax.progress import say
 from diffusion_jax.training.interrupts import Interrupted
@@ -14,10 +15,11 @@ from diffusion_jax.training.trainer import train
 
 
 def run(flags: argparse.Namespace) -> int:
-    config, workdir = load_config(flags.config, flags.overrides), local_path(flags.workdir)
+    fields = fields_of(load_config(flags.config, flags.overrides))
+    workdir = local_path(flags.workdir)
     enable_compilation_cache()
     try:
-        grid = train(config, workdir)
+        grid = train(fields, workdir)
     except Interrupted as stop:
         say(str(stop))
         return stop.exit_status

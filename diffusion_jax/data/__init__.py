@@ -1,1 +1,1 @@
-"""Training data: every source becomes one array of uint8 images, read by index."""
+"""Training data: every source becomes one array that is read by index. Nothing here imports JAX."""

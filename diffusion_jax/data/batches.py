@@ -3,12 +3,13 @@
 import collections
 import functools
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
 from jaxtyping import Int
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 
@@ -24,14 +25,21 @@ def prefetched(
     fetch: Callable[[int], T], steps: Iterable[int], ahead: int = 4
 ) -> Generator[T, None, None]:
     """`map(fetch, steps)`, computed on another thread."""
-    queue: collections.deque[Future[T]] = collections.deque()
     with ThreadPoolExecutor(1) as pool:
-        for step in steps:
-            queue.append(pool.submit(fetch, step))
-            if len(queue) > ahead:
-                yield queue.popleft().result()
-        while queue:
+        yield from mapped_ahead(pool, fetch, steps, ahead)
+
+
+def mapped_ahead(
+    pool: Executor, function: Callable[[S], T], items: Iterable[S], ahead: int
+) -> Generator[T, None, None]:
+    """`pool.map`, but taking items only as results are asked for."""
+    queue: collections.deque[Future[T]] = collections.deque()
+    for item in items:
+        queue.append(pool.submit(function, item))
+        if len(queue) > ahead:
             yield queue.popleft().result()
+    while queue:
+        yield queue.popleft().result()
 
 
 @functools.lru_cache(maxsize=2)

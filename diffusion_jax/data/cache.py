@@ -1,106 +1,126 @@
-"""Images decoded once into a memory-mapped file, so that a batch costs one array lookup."""
+"""Images decoded once into a memory-mapped file, so that a batch costs one array lookup.
+
+`pixels.u8` only grows. Each line of `journal.jsonl` vouches for more of it, and is written after
+those pixels are on the disk. So a kill loses a few seconds' work, a changed file costs one
+decoding, and a run that has the file mapped never sees it change.
+"""
 
 import contextlib
 import dataclasses
-import hashlib
-import itertools
+import functools
 import json
 import math
+import os
+import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import IO
 
 import numpy as np
-from filelock import FileLock
-from jaxtyping import UInt8
+from jaxtyping import Int, UInt8, UInt64
 
-from diffusion_jax.data.decoding import Picture, Shape, decode
-from diffusion_jax.errors import InputError
-from diffusion_jax.files import cache_folder, replacing, require_space
+from diffusion_jax.data.dataset import Shape
+from diffusion_jax.data.decoding import File, decode
+from diffusion_jax.data.entries import locked_entry, require_cache_space
+from diffusion_jax.data.workers import Unreadable, Workers
 from diffusion_jax.progress import Progress
 
-NamedFile = tuple[str, Path | IO[bytes]]
+Stamps = UInt64[np.ndarray, " files"]
 
-DECODER_VERSION = 1  # raise it when the same file would decode to other pixels
-FILES_AT_ONCE = 256
-
-
-@dataclasses.dataclass(frozen=True)
-class Dataset:
-    images: UInt8[np.ndarray, "examples height width channels"]
-    unreadable: tuple[str, ...] = ()  # a line for each file left out: its name and why
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+DECODER_VERSION = 2  # raise it when the same file would decode to other pixels
+PIXELS, JOURNAL = "pixels.u8", "journal.jsonl"
+SECONDS_BETWEEN_COMMITS = 5
 
 
 @dataclasses.dataclass(frozen=True)
-class Cache:
-    """One source at one shape: `pixels.u8`, and `index.json`, which is written last."""
-
+class ImageFiles:
     source: str
-    shape: Shape
+    stamps: Stamps  # a number for each file, which changes when it does
+    at: Callable[[Int[np.ndarray, " some"]], Iterable[File]]  # the files at these rising places
+    bytes_each: float
+    seekable: bool = True  # whether a late file is as quick to reach as an early one
 
-    @property
-    def folder(self) -> Path:
-        return cache_folder("data") / digest([DECODER_VERSION, self.source, self.shape])
 
-    def refresh(self, version: str, count: int, files: Callable[[], Iterable[NamedFile]]) -> None:
-        """Decodes `files()`, unless this version of the source is already here."""
-        index, pixels = self.folder / "index.json", self.folder / "pixels.u8"
-        with FileLock(self.folder / "lock"):
-            if index.exists() and pixels.exists():
-                stored = json.loads(index.read_text())
-                if (stored["version"], stored["bytes"]) == (version, pixels.stat().st_size):
-                    return
-            index.unlink(missing_ok=True)
-            pixels.unlink(missing_ok=True)  # not truncated: a running job may have it mapped
-            self._check_space(count)
-            unreadable = []
-            with pixels.open("wb") as out, contextlib.closing(Progress("Decoding", count)) as bar:
-                for done, result in enumerate(self._decode_all(files()), start=1):
-                    if isinstance(result, str):
-                        unreadable.append(result)
-                    else:
-                        out.write(result.tobytes())
-                    bar.show(done)
-            contents = {
-                "version": version,
-                "bytes": pixels.stat().st_size,
-                "unreadable": unreadable,
-            }
-            with replacing(index) as partial:
-                partial.write_text(json.dumps(contents))
+@dataclasses.dataclass(frozen=True)
+class Decoded:
+    pixels: UInt8[np.ndarray, "rows height width channels"]
+    rows: Int[np.ndarray, " files"]  # of `pixels`, or −1
+    reasons: dict[int, str]  # why not, for each file with no row
 
-    def open(self) -> Dataset:
-        with FileLock(self.folder / "lock"):
-            stored = json.loads((self.folder / "index.json").read_text())
-            if not stored["bytes"]:
-                return Dataset(np.empty((0, *self.shape), np.uint8), tuple(stored["unreadable"]))
-            pixels = np.memmap(self.folder / "pixels.u8", np.uint8, "r")
-            return Dataset(pixels.reshape(-1, *self.shape), tuple(stored["unreadable"]))
 
-    def _check_space(self, count: int) -> None:
-        try:
-            require_space(self.folder, count * math.prod(self.shape))
-        except OSError as error:
-            raise InputError(
-                f"the decoded images do not fit in {self.folder.parent} ({error}); "
-                "set XDG_CACHE_HOME to a folder on a larger disk"
-            ) from None
+def decoded(files: ImageFiles, shape: Shape, workers: Workers) -> Decoded:
+    """Decodes the files that the cache lacks."""
+    with locked_entry(DECODER_VERSION, files.source, shape) as folder:
+        held, damaged = _recover(folder, shape)
+        if np.isin(held, files.stamps).sum() < len(held) / 2:  # most of it is stale
+            for name in (JOURNAL, PIXELS):
+                (folder / name).unlink()  # not truncated: a running job may have it mapped
+            held, damaged = _recover(folder, shape)
+        known = np.concatenate([held, np.fromiter(damaged, np.uint64)])
+        missing, passing = np.flatnonzero(~np.isin(files.stamps, known)), {}
+        if len(missing):
+            require_cache_space(folder, len(missing) * math.prod(shape))
+            bytes_each = max(files.bytes_each, math.prod(shape))
+            read = functools.partial(decode, shape=shape)
+            results = workers.map(read, files.at(missing), bytes_each)
+            passing = _append(folder, files.stamps[missing], results)
+            held, damaged = _recover(folder, shape)
+        pixels = np.empty((0, *shape), np.uint8)
+        if len(held):
+            pixels = np.asarray(np.memmap(folder / PIXELS, np.uint8, "r")).reshape(-1, *shape)
+    rows, why = _places(files.stamps, held), damaged | passing
+    return Decoded(
+        pixels, rows, {i: why[int(files.stamps[i])] for i in np.flatnonzero(rows < 0).tolist()}
+    )
 
-    def _decode_all(self, files: Iterable[NamedFile]) -> Iterator[Picture | str]:
-        def attempt(named: NamedFile) -> Picture | str:
-            try:
-                return decode(named[1], self.shape)
-            except MemoryError:  # the machine's fault, so not one to remember against the file
-                raise
-            except Exception as error:  # Pillow's decoders raise many kinds for a damaged file
-                return f"{named[0]!r}: {error}"
 
-        remaining = iter(files)
-        with ThreadPoolExecutor() as pool:
-            while chunk := list(itertools.islice(remaining, FILES_AT_ONCE)):
-                yield from pool.map(attempt, chunk)
+def _recover(folder: Path, shape: Shape) -> tuple[Stamps, dict[int, str]]:
+    """Each row's stamp, and the damaged files'. Cuts off whatever a kill left unfinished."""
+    held, damaged, rows, whole = [np.empty(0, np.uint64)], {}, 0, 0
+    with (folder / JOURNAL).open("a+b") as journal, (folder / PIXELS).open("ab") as pixels:
+        journal.seek(0)
+        with contextlib.suppress(ValueError):
+            for line in journal:
+                commit = json.loads(line)
+                end = (rows + len(commit["rows"])) * math.prod(shape)
+                if not line.endswith(b"\n") or end > pixels.tell():
+                    break
+                held.append(np.array(commit["rows"], np.uint64))
+                damaged.update(commit["damaged"])
+                rows, whole = rows + len(held[-1]), whole + len(line)
+        journal.truncate(whole)
+        pixels.truncate(rows * math.prod(shape))
+    return np.concatenate(held), damaged
+
+
+def _append(folder: Path, stamps: Stamps, results: Iterator[bytes | Unreadable]) -> dict[int, str]:
+    """Gives the reasons that may not hold next time, and so are not written down."""
+    passing, pending = {}, enumerate(zip(map(int, stamps), results, strict=True), start=1)
+    with (
+        (folder / JOURNAL).open("a") as journal,
+        (folder / PIXELS).open("ab", buffering=2**20) as pixels,
+        contextlib.closing(Progress("Decoding", len(stamps))) as progress,
+    ):
+        done = 0
+        while done < len(stamps):
+            rows, damaged, due = [], [], time.monotonic() + SECONDS_BETWEEN_COMMITS
+            for done, (stamp, result) in pending:
+                if isinstance(result, bytes):
+                    pixels.write(result)
+                    rows.append(stamp)
+                elif result.lasting:
+                    damaged.append((stamp, result.reason))
+                else:
+                    passing[stamp] = result.reason
+                progress.show(done)
+                if time.monotonic() > due:
+                    break
+            pixels.flush()
+            os.fsync(pixels.fileno())
+            print(json.dumps({"rows": rows, "damaged": damaged}), file=journal, flush=True)
+    return passing
+
+
+def _places(wanted: Stamps, held: Stamps) -> Int[np.ndarray, " files"]:
+    order = np.append(np.argsort(held), -1)
+    nearest = order[np.searchsorted(held, wanted, sorter=order[:-1])]
+    return np.where(np.isin(wanted, held), nearest, -1)

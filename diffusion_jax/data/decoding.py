@@ -1,34 +1,145 @@
 """From an image file to the pixels that a viewer shows, at the model's size."""
 
-from pathlib import Path
-from typing import IO
+import contextlib
+import functools
+import io
+import os
+import warnings
+from collections.abc import Iterator
 
 import numpy as np
-from jaxtyping import UInt8
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin
 
-Shape = tuple[int, int, int]  # height, width, channels
-Picture = UInt8[np.ndarray, "height width channels"]
+from diffusion_jax.data.dataset import Shape
+from diffusion_jax.data.plain_jpeg import MAX_PLAIN_BYTES, read_plain_jpeg
+
+File = str | bytes  # a path, or the contents
 
 # Not all that Pillow reads: it would hand PostScript to Ghostscript to run.
-FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")
+FORMATS = ("JPEG", "PNG", "WEBP", "HEIF", "AVIF", "TIFF", "BMP", "GIF", "PPM", "JPEG2000")
+MAX_PIXELS = 500_000_000  # the largest cameras give 400 million, by shifting the sensor
+# These are TIFF files, in which Pillow would find only a thumbnail.
+CAMERA_RAW = (".3fr", ".arw", ".cr2", ".dng", ".erf", ".iiq", ".nef", ".nrw", ".pef", ".srw")
+
+_TURN = Image.Transpose
+UPRIGHT = {  # by EXIF orientation; those from 5 swap the sides
+    2: _TURN.FLIP_LEFT_RIGHT,
+    3: _TURN.ROTATE_180,
+    4: _TURN.FLIP_TOP_BOTTOM,
+    5: _TURN.TRANSPOSE,
+    6: _TURN.ROTATE_270,
+    7: _TURN.TRANSVERSE,
+    8: _TURN.ROTATE_90,
+}
 
 
-def decode(file: Path | IO[bytes], shape: Shape) -> Picture:
-    with Image.open(file, formats=FORMATS) as image:
-        return fit(ImageOps.exif_transpose(image), shape)
+def set_up_pillow() -> None:
+    """These settings are global, so they are only for a process of our own."""
+    Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow refuses twice this
+    PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # editors write megabytes of XMP
+    warnings.simplefilter("ignore")
 
 
-def fit(image: Image.Image, shape: Shape) -> Picture:
-    """Shows transparency on white, crops the centre and resizes with antialiasing."""
+def decode(file: File, shape: Shape) -> bytes:
+    """Height × width × channels bytes, in sRGB."""
     height, width, channels = shape
+    if isinstance(file, str):
+        with open(file, "rb", buffering=0) as stream:
+            start = stream.read(MAX_PLAIN_BYTES + 1)
+    else:
+        start = file
+    if (plain := read_plain_jpeg(start, shape)) is not None:
+        return plain
+    with _opened(file) as image:
+        # A JPEG decodes far faster at an eighth of its size. Twice ours leaves room to antialias.
+        image.draft(None, (2 * max(height, width),) * 2)
+        image.load()
+        shown = _upright(image)
+        small = fit(_opaque_8_bit(shown), height, width)
+        if to_srgb := _to_srgb(image.info.get("icc_profile"), small.mode):
+            small = to_srgb.apply(small)
+        return small.convert("L" if channels == 1 else "RGB").tobytes()
+
+
+def fit(image: Image.Image, height: int, width: int) -> Image.Image:
+    """Crops the centre, and resizes with antialiasing."""
+    return ImageOps.fit(image, (width, height), Image.Resampling.LANCZOS)
+
+
+def size_of(file: File) -> tuple[int, int]:
+    """Height and width, upright."""
+    with _opened(file) as image:
+        # Pillow itself turns a TIFF.
+        turned = image.format != "TIFF" and _orientation(image) >= 5
+        return image.size if turned else (image.height, image.width)
+
+
+def is_colour(file: File) -> bool:
+    with _opened(file) as image:
+        return Image.getmodebase(image.mode) != "L"
+
+
+@functools.cache
+def _add_heif() -> None:
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
+
+
+@contextlib.contextmanager
+def _opened(file: File) -> Iterator[Image.Image]:
+    if isinstance(file, str) and os.path.splitext(file)[1].lower() in CAMERA_RAW:
+        raise ValueError("a camera's raw file; export it as JPEG or TIFF")
+    _add_heif()
+    try:
+        image = Image.open(file if isinstance(file, str) else io.BytesIO(file), formats=FORMATS)
+    except Image.UnidentifiedImageError:
+        raise ValueError("not an image, or not in a format that is read") from None
+    with image:
+        yield image
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
+    except Exception:  # a viewer shows a photo whose EXIF is damaged
+        return 1
+    return orientation if orientation in UPRIGHT else 1
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """`ImageOps.exif_transpose` also writes the EXIF again, which fails on many a real photo's."""
+    turn = UPRIGHT.get(_orientation(image))
+    return image if turn is None else image.transpose(turn)
+
+
+def _opaque_8_bit(image: Image.Image) -> Image.Image:
+    """In L, RGB or CMYK, whichever its colour profile would be for. Transparency shows white."""
+    mode = (
+        "CMYK" if image.mode == "CMYK" else "L" if Image.getmodebase(image.mode) == "L" else "RGB"
+    )
     if image.mode == "F" or image.mode.startswith("I"):
         # Pillow's own conversion would clip these at 255, not scale them.
-        white = 1 if image.mode == "F" else 65535
-        image = Image.fromarray(
-            np.rint(np.clip(np.asarray(image) / white, 0, 1) * 255).astype("u1")
-        )
+        share = np.asarray(image, np.float32) / (1 if image.mode == "F" else 65535)
+        if not -0.5 <= share.min() <= share.max() <= 1.5:
+            raise ValueError("its values are not shades from black to white; save it as an array")
+        image = Image.fromarray(np.rint(np.clip(share, 0, 1) * 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("L" if channels == 1 else "RGB")
-    return np.asarray(ImageOps.fit(image, (width, height), Image.Resampling.LANCZOS)).reshape(shape)
+    return image if image.mode == mode else image.convert(mode)
+
+
+@functools.lru_cache(maxsize=16)
+def _to_srgb(profile: bytes | None, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """As in a viewer, a profile that is damaged or does not suit the image is passed over."""
+    if not profile or not isinstance(profile, bytes):
+        return None
+    try:
+        return ImageCms.buildTransform(
+            ImageCms.getOpenProfile(io.BytesIO(profile)),
+            ImageCms.createProfile("sRGB"),
+            mode,
+            "RGB",
+        )
+    except ImageCms.PyCMSError:
+        return None

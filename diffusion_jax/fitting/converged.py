@@ -14,6 +14,7 @@ from diffusion_jax.process.schedules import Schedule
 from diffusion_jax.sampling.plans import Plan
 from diffusion_jax.sampling.recording import Recording
 from diffusion_jax.sampling.unipc import UniPC
+from diffusion_jax.scaling import Scaling
 
 STEP_IN_HALF_LOG_SNR = 0.2  # 49 steps on the paper's schedule
 
@@ -39,8 +40,11 @@ def converged_paths(params: Params, noise: Images, levels: Schedule) -> Paths:
 
 
 def rmse(
-    a: Float[ArrayLike, " batch *shape"], b: Float[ArrayLike, " batch *shape"]
+    a: Float[ArrayLike, " batch *shape"],
+    b: Float[ArrayLike, " batch *shape"],
+    scaling: Scaling | None = None,
 ) -> Float[Array, " batch"]:
-    """Of each pair of images in the model's space, as they would be saved."""
-    difference = jnp.clip(a, -1, 1) - jnp.clip(b, -1, 1)
+    """Of each pair of images in the model's space, as they would be saved: arrays unclipped."""
+    most = math.inf if scaling else 1
+    difference = jnp.clip(a, -most, most) - jnp.clip(b, -most, most)
     return jnp.sqrt(jnp.mean(difference.reshape(len(difference), -1) ** 2, axis=1))

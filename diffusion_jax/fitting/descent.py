@@ -72,7 +72,8 @@ def errors_and_gradients(
     denoise = functools.partial(_denoise if keep else _denoise_again_for_gradient, params)
 
     def total(copies: Float[Array, "unknowns batch 1 1 1"]) -> tuple[Array, Array]:
-        errors = rmse(unroll(jnp.unstack(copies), denoise, jnp.asarray(noise)), goals)
+        ends = unroll(jnp.unstack(copies), denoise, jnp.asarray(noise))
+        errors = rmse(ends, goals, params.spec.scaling)
         return errors.sum(), errors
 
     copies = np.tile(unknowns.astype(np.float32).reshape(-1, 1, 1, 1, 1), (1, len(noise), 1, 1, 1))

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from diffusion_jax.randomness import Keys, fold_each
 
@@ -55,6 +55,25 @@ def upsample(x: Features, height: int, width: int) -> Features:
 def dropout(x: Features, rate: float, keys: Keys) -> Features:
     keep = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, x.shape[1:]))(keys)
     return jnp.where(keep, x / (1 - rate), 0)
+
+
+class ClassEmbedding(nn.Module):
+    """Adds a vector for each class, and nothing for −1, which is no class.
+
+    So without this layer the network is the unconditional model, and a trained one can be given
+    new classes.
+    """
+
+    classes: int
+
+    @nn.compact
+    def __call__(self, embedding: Embedding, labels: Int[Array, " batch"] | None) -> Embedding:
+        shape = (self.classes, embedding.shape[-1])
+        table = self.param("embedding", nn.initializers.zeros, shape, jnp.float32)
+        if labels is None:
+            return embedding
+        rows = table.at[labels].get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
+        return embedding + jnp.where(labels[:, None] == -1, 0, rows).astype(embedding.dtype)
 
 
 class GroupNorm(nn.Module):

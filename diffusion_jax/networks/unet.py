@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from annotated_types import Ge, Gt, Le, Len, Lt, MultipleOf
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from diffusion_jax.errors import InputError
 from diffusion_jax.networks import blocks
@@ -17,6 +17,7 @@ from diffusion_jax.networks.blocks import Features, conv, dense
 from diffusion_jax.randomness import Keys
 
 ComputeDtype = Literal["auto", "float32", "bfloat16"]
+CLASS_LAYER = "classes"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,10 +67,15 @@ class Architecture:
 
 class UNet(nn.Module):
     architecture: Architecture
+    classes: int = 0
 
     @nn.compact
     def __call__(
-        self, x: Features, time: Float[Array, " batch"], dropout_keys: Keys | None = None
+        self,
+        x: Features,
+        time: Float[Array, " batch"],
+        dropout_keys: Keys | None = None,
+        labels: Int[Array, " batch"] | None = None,
     ) -> Features:
         """Float32 in and out. Dropout is on when it is given keys."""
         arch, widths = self.architecture, self.architecture.widths
@@ -78,6 +84,8 @@ class UNet(nn.Module):
         embedding = blocks.timestep_embedding(time, arch.channels, arch.frequency_shift)
         embedding = dense(embedding.astype(arch.compute_dtype), 4 * arch.channels, "time1")
         embedding = dense(nn.silu(embedding), 4 * arch.channels, "time2")
+        if self.classes:
+            embedding = blocks.ClassEmbedding(self.classes, name=CLASS_LAYER)(embedding, labels)
 
         def block(h: Features, width: int, name: str, attend: bool) -> Features:
             residual = blocks.ResidualBlock(width, norm, arch.dropout, name=name)

@@ -22,7 +22,7 @@ from diffusion_jax.sampling.unipc import UniPC
 SamplerName = Literal["ancestral", "ddim", "dpm_solver", "unipc"]
 Clip = bool | Threshold
 
-SAMPLERS: dict[str, Callable[[], loop.Sampler]] = {
+SAMPLERS: dict[str, Callable[..., loop.Sampler]] = {
     "ancestral": Ancestral,
     "ddim": DDIM,
     "dpm_solver": DPMSolver,

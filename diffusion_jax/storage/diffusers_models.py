@@ -9,6 +9,7 @@ from flax.traverse_util import unflatten_dict
 
 from diffusion_jax.errors import InputError
 from diffusion_jax.model import Params, weight_shapes
+from diffusion_jax.networks.unet import CLASS_LAYER
 from diffusion_jax.spec import Spec
 from diffusion_jax.storage import diffusers_config
 from diffusion_jax.storage.records import read_json, write_json
@@ -72,16 +73,21 @@ def read_diffusers(source: Source, unet: Path) -> Params:
         weights["time1.kernel"] = np.roll(weights["time1.kernel"], spec.network.channels // 2, 0)
     if scheduler is None:
         _warn(
-            source,
+            source.name,
             "has no scheduler_config.json, so it gets DDPMScheduler's defaults; "
             "if it was trained with others, save its scheduler beside it",
         )
     if not spec.diffusion.reaches_noise:
-        _warn(source, "has a schedule that never reaches noise, so its samples will be biased")
+        _warn(source.name, "has a schedule that never reaches noise, so its samples will be biased")
     return Params(unflatten_dict(weights, sep="."), spec)
 
 
 def write_diffusers(params: Params, folder: Path) -> None:
+    if params.spec.scaling:
+        raise InputError("diffusers has no place for an array's units; export as safetensors")
+    if params.spec.classes:
+        _warn("the export", "draws any class, since diffusers' DDPM pipeline takes no labels")
+    weights = {layer: w for layer, w in params.weights.items() if layer != CLASS_LAYER}
     unet, scheduler = diffusers_config.from_spec(params.spec)
     parts = {"unet": ["diffusers", "UNet2DModel"], "scheduler": ["diffusers", "DDPMScheduler"]}
     write_json(folder / "model_index.json", {"_class_name": "DDPMPipeline", **parts})
@@ -89,13 +95,13 @@ def write_diffusers(params: Params, folder: Path) -> None:
     write_json(folder / "unet" / "config.json", unet)
     tensors = {
         _their_name(name, params.spec): _their_layout(name, np.asarray(weight))
-        for name, weight in named(params.weights).items()
+        for name, weight in named(weights).items()
     }
     write_tensors(folder / "unet" / WEIGHTS_FILES[0], tensors, {"format": "pt"})
 
 
-def _warn(source: Source, message: str) -> None:
-    logging.getLogger(__name__).warning("warning: %s %s", source.name, message)
+def _warn(subject: str, message: str) -> None:
+    logging.getLogger(__name__).warning("warning: %s %s", subject, message)
 
 
 def _refuse_other_parts(index: dict[str, object]) -> None:

@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from diffusion_jax.config import Train
 from diffusion_jax.errors import InputError
 from diffusion_jax.progress import Progress, say
+from diffusion_jax.training.held_out import Losses
 from diffusion_jax.training.logs import Logs
 from diffusion_jax.training.step import Metrics
 
@@ -25,6 +27,7 @@ class Dispatched(NamedTuple):
     step: int
     metrics: Metrics  # on the device, perhaps not computed yet
     input_wait: float  # seconds that the host waited for this step's batch
+    held_out: Losses  # empty at most steps
 
 
 class Monitor:
@@ -62,7 +65,7 @@ class Monitor:
         self._progress.close()
 
     def _read_oldest(self) -> None:
-        self._step, metrics, input_wait = self._queued.popleft()
+        self._step, metrics, input_wait, held_out = self._queued.popleft()
         self._input_wait += input_wait
         metrics = jax.device_get(metrics)
         if metrics["skipped_in_a_row"]:
@@ -80,8 +83,12 @@ class Monitor:
         due = self._step % self._train.log_every == 0 or self._step == self._start_step + 1
         note = "loss {loss:.4f}, {images_per_second:,.1f} images/s".format(**summary)
         self._progress.show(self._step, note, always=due)
-        if due or diverged:
-            self._log()
+        means = {name: float(np.mean(jax.device_get(each))) for name, each in held_out.items()}
+        if means:
+            line = "held-out loss {held_out_loss:.4f}; on examples trained on, {seen_loss:.4f}"
+            say(f"Step {self._step:,}: {line.format(**means)}")
+        if due or diverged or means:
+            self._log(**means)
         if diverged:
             raise InputError(
                 f"training has diverged: {MAX_SKIPPED_IN_A_ROW} gradients in a row were not "
@@ -99,6 +106,6 @@ class Monitor:
             "input_wait": self._input_wait / seconds,
         }
 
-    def _log(self) -> None:
-        self._logs.write_scalars(self._step, self._summary())
+    def _log(self, **more: float) -> None:
+        self._logs.write_scalars(self._step, self._summary() | more)
         self._since_line.clear()

@@ -1,6 +1,7 @@
 """The training state, and making untrained models from a config."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,11 @@ from jax import Array
 from jaxtyping import Int, UInt32
 from ml_collections import ConfigDict
 
-from diffusion_jax.config import Config, read_config
+from diffusion_jax.config import Config, fields_of
 from diffusion_jax.model import Params, init_params
+from diffusion_jax.spec import Spec
 from diffusion_jax.training.optimizers import build_optimizer
+from diffusion_jax.training.setup import Setup, fresh_setup, needs_data
 
 
 @jax.tree_util.register_dataclass
@@ -27,19 +30,25 @@ class TrainState:
 
 
 def init(config: ConfigDict, rng: Array) -> Params:
-    """An untrained model."""
-    return init_params(read_config(config).spec, rng)
+    """An untrained model, or `train.init_from`'s. Data is read only if it shapes the model."""
+    setup = _setup(config)
+    if setup.weights is None:
+        return init_params(setup.spec, rng)
+    return Params(jax.device_put(setup.weights), setup.spec)
 
 
 def init_state(config: ConfigDict, rng: Array) -> TrainState:
     """The state before the first step, for `train_step`."""
-    return new_state(read_config(config), rng)
+    setup = _setup(config)
+    return new_state(setup.config, setup.spec, rng, setup.weights)
 
 
-@jax.jit(static_argnames="config")
-def new_state(config: Config, rng: Array) -> TrainState:
+@jax.jit(static_argnames=("config", "spec"))
+def new_state(
+    config: Config, spec: Spec, rng: Array, weights: dict[str, Any] | None = None
+) -> TrainState:
     weights_key, steps_key = jax.random.split(rng)
-    params = init_params(config.spec, weights_key)
+    params = init_params(spec, weights_key) if weights is None else Params(weights, spec)
     return TrainState(
         step=jnp.zeros((), jnp.int32),
         skipped_in_a_row=jnp.zeros((), jnp.int32),
@@ -49,3 +58,8 @@ def new_state(config: Config, rng: Array) -> TrainState:
         opt_state=build_optimizer(config.train).init(params),
         config=config,
     )
+
+
+def _setup(config: ConfigDict) -> Setup:
+    fields = fields_of(config)
+    return fresh_setup(fields, needs_data(fields))

@@ -10,35 +10,62 @@ from jax.sharding import Mesh
 from jaxtyping import Float, Int
 
 from diffusion_jax import parallel
-from diffusion_jax.model import Images, Params, Pixels, keyed_loss, to_model_space
-from diffusion_jax.randomness import Keys, example_keys, split_each
+from diffusion_jax.data.dataset import NO_CLASS
+from diffusion_jax.errors import InputError
+from diffusion_jax.labels import Labels, class_numbers
+from diffusion_jax.model import GivenImages, Images, Params, check_shape, keyed_loss
+from diffusion_jax.randomness import Keys, example_keys, fold_each, split_each
+from diffusion_jax.training.feeding import Feed
 from diffusion_jax.training.optimizers import build_optimizer
 from diffusion_jax.training.state import TrainState
+from diffusion_jax.units import to_model_space
 
 Metrics = dict[str, Array]
 
 
 def train_step(
-    state: TrainState, batch: Pixels | Images, axis_name: str | None = parallel.AXIS
+    state: TrainState,
+    batch: GivenImages | tuple[GivenImages, Labels],
+    axis_name: str | None = parallel.AXIS,
 ) -> tuple[TrainState, Metrics]:
-    """Takes one step on uint8 images, or floats in [0, 1].
+    """Takes one step on examples in the user's units, paired with labels if the model has classes.
 
     Map it over `axis_name` with `pmap` or `shard_map`, or pass None for one device. The metrics
     are `loss`, `grad_norm` (before clipping) and `skipped_in_a_row`.
     """
-    config, params = state.config, state.params
-    first = 0 if axis_name is None else jax.lax.axis_index(axis_name) * len(batch)
+    spec = state.params.spec
+    examples, labels = batch if isinstance(batch, tuple) else (batch, None)
+    if spec.classes and labels is None:
+        raise InputError("this model has classes, so a batch is a pair: (examples, labels)")
+    check_shape(spec, "batch", examples)
+    x0 = to_model_space(spec.scaling, examples)
+    return _train_step(state, Feed(x0, class_numbers(spec, labels, len(x0))), axis_name)
+
+
+def parallel_train_step(mesh: Mesh) -> jax.stages.Wrapped:
+    """A step on a global `Feed`. The old state's memory is reused for the new one."""
+    return parallel.on_each_device(
+        mesh, _train_step, (parallel.WHOLE, parallel.SPLIT), parallel.WHOLE, donate=0
+    )
+
+
+def _train_step(
+    state: TrainState, batch: Feed, axis_name: str | None = parallel.AXIS
+) -> tuple[TrainState, Metrics]:
+    config, params, x0, labels = state.config, state.params, batch.x0, batch.labels
+    first = 0 if axis_name is None else jax.lax.axis_index(axis_name) * len(x0)
     step_key = jax.random.fold_in(jax.random.wrap_key_data(state.key_data), state.step)
-    flip_keys, loss_keys = split_each(example_keys(step_key, first + jnp.arange(len(batch))), 2)
-    x0 = to_model_space(batch)
+    flip_keys, loss_keys = split_each(example_keys(step_key, first + jnp.arange(len(x0))), 2)
     if config.data.flip:
         x0 = _flip_some(flip_keys, x0)
+    if labels is not None:
+        labels = _drop_some(fold_each(flip_keys, 1), labels, config.train.label_dropout)
 
     if axis_name is not None:
         # Without this, shard_map's check_vma=True would sum the gradients before our mean.
         params = jax.lax.pcast(params, axis_name, to="varying")
     loss, grads = jax.value_and_grad(keyed_loss)(
-        params, loss_keys, x0, config.train.loss, config.train.timesteps, dropout=True
+        params, loss_keys, x0, labels, config.train.loss, config.train.timesteps, dropout=True
     )
     if axis_name is not None:
         loss, grads = jax.lax.pmean((loss, grads), axis_name)
@@ -53,16 +80,14 @@ def train_step(
     return state, {"loss": loss, "grad_norm": grad_norm, "skipped_in_a_row": state.skipped_in_a_row}
 
 
-def parallel_train_step(mesh: Mesh) -> jax.stages.Wrapped:
-    """`train_step` on a global batch. The old state's memory is reused for the new one."""
-    return parallel.on_each_device(
-        mesh, train_step, (parallel.WHOLE, parallel.SPLIT), parallel.WHOLE, donate=0
-    )
-
-
 def _flip_some(keys: Keys, images: Images) -> Images:
     flipped = jax.vmap(jax.random.bernoulli)(keys)
     return jnp.where(flipped[:, None, None, None], images[:, :, ::-1], images)
+
+
+def _drop_some(keys: Keys, labels: Labels, rate: float) -> Labels:
+    """So that the model learns to draw with no class too, which guidance needs."""
+    return jnp.where(jax.vmap(jax.random.bernoulli, (0, None))(keys, rate), NO_CLASS, labels)
 
 
 def _apply_gradients(state: TrainState, grads: Params) -> TrainState:

@@ -1,112 +1,97 @@
-"""The host loop: from a config and a workdir to a trained model."""
+"""From a config and a workdir to a trained model: starting, resuming, or finding it done."""
 
-import contextlib
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 import jax
 from jax.sharding import Mesh
 
 from diffusion_jax import parallel
-from diffusion_jax.config import Config
-from diffusion_jax.data.batches import batch_indices, prefetched
-from diffusion_jax.data.cache import Dataset
-from diffusion_jax.data.sources import open_source
+from diffusion_jax.config import Fields, flat_fields
+from diffusion_jax.data.dataset import Dataset
 from diffusion_jax.errors import InputError
-from diffusion_jax.generation import generate
 from diffusion_jax.progress import say
-from diffusion_jax.storage.checkpoints import CheckpointWriter, read_record
-from diffusion_jax.storage.samples import grid_size, to_pixels, write_samples
 from diffusion_jax.storage.sources import latest_checkpoint
-from diffusion_jax.training import resuming
-from diffusion_jax.training.interrupts import Interrupted, deferred_signals
-from diffusion_jax.training.logs import Logs
-from diffusion_jax.training.monitor import Dispatched, Monitor
+from diffusion_jax.training import previews, resuming
+from diffusion_jax.training.loop import take_steps
+from diffusion_jax.training.setup import fresh_setup, model_fields, open_data, split_data
 from diffusion_jax.training.state import TrainState, new_state
-from diffusion_jax.training.step import parallel_train_step
 from diffusion_jax.training.workdir import claim, write_config
 
-MAX_UNREADABLE_SHOWN = 20
+MAX_UNREADABLE_SHOWN, MAX_CLASSES_SHOWN = 20, 20
 
 
-def train(config: Config, workdir: Path) -> Path:
-    """Starts, resumes or finds finished the run in `workdir`. Returns its last grid's path."""
+def train(fields: Fields, workdir: Path) -> Path:
+    """Returns the path of the run's last grid."""
     mesh = parallel.local_mesh()
-    parallel.check_batch_size(mesh, "train.batch_size", config.train.batch_size)
-    grid_size((config.train.preview_samples, *config.data.shape), "lower train.preview_samples")
-    _check_outside_data(config, workdir)
+    if fields["train.batch_size"]:  # now, and not after an hour of decoding
+        parallel.check_batch_size(mesh, "train.batch_size", fields["train.batch_size"])
+    _check_outside_data(fields["data.source"], workdir)
     with claim(workdir):
         say(f"Workdir: {workdir}")
-        say(f"Devices: {parallel.describe(mesh)}, computing in {config.network.compute_dtype}")
         checkpoint = latest_checkpoint(workdir)
-        record = read_record(checkpoint) if checkpoint else None
-        changes = resuming.check_config(record, config) if record else []
-        step = int(checkpoint.name) if checkpoint else 0
-        if checkpoint and record and step >= config.train.steps:
-            if record["config"]["data"]["source"] != config.data.source:
-                resuming.check_data(record, config, resuming.digest_of(_open_data(config, workdir)))
-            say(f"This run is done, at step {step:,}. Raise train.steps to train on.")
-            for change in changes:
-                say(f"Not applied: the change of {change}")
-            if not _preview_path(workdir, step).exists():
-                _preview(mesh, resuming.restore_state(checkpoint, config, mesh), workdir, step)
-            return _preview_path(workdir, step)
-
-        dataset = _open_data(config, workdir)
-        if checkpoint and record:
-            resuming.check_data(record, config, resuming.digest_of(dataset))
-            say(f"Resuming from step {step:,}" + "".join(f"; changed {c}" for c in changes))
-            state = resuming.restore_state(checkpoint, config, mesh)
-        else:
-            say("Starting from step 0")
-            state = new_state(config, jax.random.key(config.seed))
-            state = jax.device_put(state, parallel.replicated(mesh))
-        write_config(workdir, config)
-        say(f"Network: {sum(x.size for x in jax.tree.leaves(state.params)):,} parameters")
-        _take_steps(mesh, state, dataset, workdir, step)
-    return _preview_path(workdir, config.train.steps)
+        if checkpoint is None:
+            return _run(mesh, workdir, *_start(mesh, fields))
+        stored = resuming.read_stored(checkpoint, fields)
+        if stored.step >= stored.config.train.steps:
+            return _finished(mesh, workdir, stored)
+        return _run(mesh, workdir, *_resume(mesh, stored))
 
 
-def _take_steps(mesh: Mesh, state: TrainState, dataset: Dataset, workdir: Path, done: int) -> None:
-    settings, data_digest = state.config.train, resuming.digest_of(dataset)
-    fetch = _batch_fetcher(mesh, state.config, dataset)
-    say("Compiling the training step")
-    # Ahead of the loop, so that compilation counts in neither the speed nor the time left.
-    take_step = parallel_train_step(mesh).lower(state, fetch(done)).compile()
-    with (
-        deferred_signals() as signals,
-        contextlib.closing(CheckpointWriter(workdir, settings.keep_checkpoints)) as writer,
-        contextlib.closing(Logs(workdir, done)) as logs,
-        contextlib.closing(prefetched(fetch, range(done, settings.steps))) as batches,
-        contextlib.closing(Monitor(logs, settings, done)) as monitor,
-    ):
-        save_due = False
-        for step in range(done + 1, settings.steps + 1):
-            asked = time.perf_counter()
-            batch = next(batches)
-            input_wait = time.perf_counter() - asked
-            state, metrics = take_step(state, batch)
-            monitor.add(Dispatched(step, metrics, input_wait))
-
-            last, stopping = step == settings.steps, bool(signals)
-            save_due |= step % settings.checkpoint_every == 0
-            preview = step % settings.preview_every == 0
-            if not (last or stopping or save_due or preview):
-                continue
-            with monitor.paused():
-                # A save waits for a good step, so that a run which diverges resumes from before.
-                if last or stopping or (save_due and not state.skipped_in_a_row):
-                    resuming.save_state(writer, step, state, data_digest)
-                    save_due = False
-                if stopping:
-                    raise Interrupted(signals[0], step)
-                if last or preview:
-                    logs.write_picture(step, _preview(mesh, state, workdir, step))
+def _start(mesh: Mesh, fields: Fields) -> tuple[TrainState, Dataset]:
+    setup = fresh_setup(fields, with_data=True)
+    config, base = setup.config, setup.config.train.init_from
+    assert setup.data is not None
+    parallel.check_batch_size(mesh, "train.batch_size", config.train.batch_size)
+    previews.check_preview_size(config, setup.spec)
+    say("Starting from step 0" + f", with the weights of {base}" * bool(base))
+    for name, value in model_fields(config).items():
+        if fields[name] not in (None, value):
+            say(f"  {name} is that model's {value!r}, not the config's {fields[name]!r}")
+    state = new_state(config, setup.spec, jax.random.key(config.seed), setup.weights)
+    return jax.device_put(state, parallel.replicated(mesh)), setup.data
 
 
-def _check_outside_data(config: Config, workdir: Path) -> None:
-    source = config.data.source
+def _resume(mesh: Mesh, stored: resuming.Stored) -> tuple[TrainState, Dataset]:
+    parallel.check_batch_size(mesh, "train.batch_size", stored.config.train.batch_size)
+    previews.check_preview_size(stored.config, stored.spec)
+    data = open_data(flat_fields(stored.config))
+    resuming.check_data(stored, data)
+    say(f"Resuming from step {stored.step:,}" + "".join(f"; changed {c}" for c in stored.changes))
+    return resuming.restore_state(stored, mesh), data
+
+
+def _finished(mesh: Mesh, workdir: Path, stored: resuming.Stored) -> Path:
+    if stored.source != stored.config.data.source:
+        resuming.check_data(stored, open_data(flat_fields(stored.config)))
+    say(f"This run is done, at step {stored.step:,}. Raise train.steps to train on.")
+    for change in stored.changes:
+        say(f"Not applied: the change of {change}")
+    if not (path := previews.preview_path(workdir, stored.step)).exists():
+        previews.write_preview(mesh, stored.config, resuming.restore_state(stored, mesh).ema, path)
+    return path
+
+
+def _run(mesh: Mesh, workdir: Path, state: TrainState, data: Dataset) -> Path:
+    config, spec = state.config, state.ema.spec
+    training, held = split_data(config, spec, data)
+    write_config(workdir, config)
+    kind, shape = "arrays" if spec.scaling else "images", "×".join(map(str, spec.shape))
+    say(f"Data: {len(data):,} {kind} of {shape} from {config.data.source}; {len(held):,} held out")
+    _list_unreadable(workdir, data)
+    if spec.classes:
+        names = ", ".join(map(repr, spec.classes[:MAX_CLASSES_SHOWN]))
+        say(
+            f"Classes ({len(spec.classes):,}): {names}"
+            + ", …" * (len(spec.classes) > MAX_CLASSES_SHOWN)
+        )
+    say(f"As the network sees it: {previews.write_data_grid(workdir, spec, training)}")
+    say(f"Network: {sum(x.size for x in jax.tree.leaves(state.params)):,} parameters")
+    say(f"Devices: {parallel.describe(mesh)}, computing in {config.network.compute_dtype}")
+    take_steps(mesh, workdir, state, training, held, resuming.digest_of(data))
+    return previews.preview_path(workdir, config.train.steps)
+
+
+def _check_outside_data(source: str, workdir: Path) -> None:
     if source and workdir.is_relative_to(Path(source).expanduser().resolve()):
         raise InputError(
             "the workdir is inside data.source, where its previews would become training data; "
@@ -114,38 +99,11 @@ def _check_outside_data(config: Config, workdir: Path) -> None:
         )
 
 
-def _open_data(config: Config, workdir: Path) -> Dataset:
-    data = config.data
-    dataset = open_source(data.source, data.split, data.shape)
-    shape = "×".join(map(str, data.shape))
-    say(f"Data: {len(dataset.images):,} images of {shape} from {data.source}")
-    if dataset.unreadable:
-        listing = workdir / "unreadable.txt"
-        listing.write_text("\n".join(dataset.unreadable) + "\n", "utf-8", "backslashreplace")
-        say(f"Left out {len(dataset.unreadable):,} unreadable files, all listed in {listing}:")
-        for line in dataset.unreadable[:MAX_UNREADABLE_SHOWN]:
-            say(f"  {line}")
-    return dataset
-
-
-def _batch_fetcher(mesh: Mesh, config: Config, dataset: Dataset) -> Callable[[int], jax.Array]:
-    def fetch(step: int) -> jax.Array:
-        indices = batch_indices(config.seed, step, config.train.batch_size, len(dataset.images))
-        return jax.device_put(dataset.images[indices], parallel.split(mesh))
-
-    return fetch
-
-
-def _preview(mesh: Mesh, state: TrainState, workdir: Path, step: int) -> Path:
-    """The EMA weights, from the same noise each time, so that grids can be compared."""
-    config, spec = state.config, state.ema.spec
-    count, path = config.train.preview_samples, _preview_path(workdir, step)
-    steps = min(config.train.preview_steps, spec.diffusion.steps)
-    plan = spec.plan(config.train.preview_sampler, steps)
-    images = generate(mesh, state.ema, jax.random.key(config.seed), count, plan)
-    write_samples(path, (count, *spec.shape), map(to_pixels, images))
-    return path
-
-
-def _preview_path(workdir: Path, step: int) -> Path:
-    return workdir / "samples" / f"step_{step:07}.png"
+def _list_unreadable(workdir: Path, data: Dataset) -> None:
+    listing = workdir / "unreadable.txt"
+    if not data.unreadable:
+        return listing.unlink(missing_ok=True)
+    listing.write_text("\n".join(data.unreadable) + "\n", "utf-8", "backslashreplace")
+    say(f"Left out {len(data.unreadable):,} unreadable files, all listed in {listing}:")
+    for line in data.unreadable[:MAX_UNREADABLE_SHOWN]:
+        say(f"  {line}")

@@ -13,7 +13,7 @@ from diffusion_jax.errors import InputError
 from diffusion_jax.files import replacing
 from diffusion_jax.storage.sources import is_checkpoint, latest_checkpoint
 
-OUR_FILES = ("config.json", "metrics.jsonl", "checkpoints", "samples")
+OUR_FILES = ("config.json", "metrics.jsonl", "checkpoints", "samples", "data.png", "unreadable.txt")
 
 
 @contextlib.contextmanager

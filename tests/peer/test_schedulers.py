@@ -11,8 +11,8 @@ import torch
 from helpers import normal, tiny_config
 
 import diffusion_jax as dj
-from diffusion_jax.config import read_config
 from diffusion_jax.process.targets import to_x0
+from diffusion_jax.recipes import read_config
 from diffusion_jax.storage import diffusers_config
 
 UNET, _ = diffusers_config.from_spec(read_config(tiny_config()).spec)

@@ -1,0 +1,68 @@
+"""The shape that suits a set of images, where none was asked for."""
+
+import collections
+import dataclasses
+import hashlib
+import math
+import statistics
+
+import numpy as np
+
+from diffusion_jax.data.cache import DECODER_VERSION, ImageFiles
+from diffusion_jax.data.dataset import Shape
+from diffusion_jax.data.decoding import is_colour, size_of
+from diffusion_jax.data.entries import locked_entry, remembered
+from diffusion_jax.data.workers import Unreadable, Workers
+
+FILES_MEASURED = 256
+MAX_KEPT_PIXELS = 256 * 256  # images of one size up to this were made for training
+SIDE_OF_PHOTOS = 64  # the shorter one, for any others
+
+
+@dataclasses.dataclass(frozen=True)
+class Wanted:
+    """None is whatever suits the images."""
+
+    size: tuple[int, int] | None = None
+    channels: int | None = None
+
+
+def shape_for(files: ImageFiles, wanted: Wanted, workers: Workers) -> Shape:
+    def survey() -> Shape:
+        size = wanted.size or suited_size(_some_sizes(files, workers))
+        return *size, wanted.channels or (3 if _any_colour(files, workers) else 1)
+
+    if wanted.size and wanted.channels:
+        return survey()
+    with locked_entry(DECODER_VERSION, files.source, dataclasses.astuple(wanted)) as folder:
+        return tuple(remembered(folder, hashlib.sha256(files.stamps.data).hexdigest(), survey))
+
+
+def suited_size(sizes: list[tuple[int, int]]) -> tuple[int, int]:
+    """The size that most images share, made smaller if it is large; or else a square."""
+    ((common, count),) = collections.Counter(sizes or [(1, 1)]).most_common(1)
+    if count <= len(sizes) / 2:
+        side = min(SIDE_OF_PHOTOS, statistics.median_low(map(min, sizes)))
+        return side, side
+    if math.prod(common) <= MAX_KEPT_PIXELS:
+        return common
+    # Whole eights, so that three halvings are even.
+    height, width = (8 * round(side * SIDE_OF_PHOTOS / min(common) / 8) for side in common)
+    return height, width
+
+
+def _some_sizes(files: ImageFiles, workers: Workers) -> list[tuple[int, int]]:
+    """Of files spread over the source, and of more only while none is an image."""
+    count = len(files.stamps)
+    order = np.random.default_rng(0).permutation(count) if files.seekable else np.arange(count)
+    for places in np.split(order, range(FILES_MEASURED, count, FILES_MEASURED)):
+        results = workers.map(size_of, files.at(np.sort(places)), files.bytes_each)
+        if sizes := [size for size in results if not isinstance(size, Unreadable)]:
+            return sizes
+    return []
+
+
+def _any_colour(files: ImageFiles, workers: Workers) -> bool:
+    """Every file is asked, until one is: a few colour images must not turn grey."""
+    everything = files.at(np.arange(len(files.stamps)))
+    return True in workers.map(is_colour, everything, max(files.bytes_each, 50_000))

@@ -1,0 +1,81 @@
+"""A class-conditional model's labels, by name or by number."""
+
+import difflib
+import math
+from collections.abc import Sequence
+from numbers import Real
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import ArrayLike, Float, Int
+
+from diffusion_jax.data.dataset import NO_CLASS
+from diffusion_jax.errors import InputError
+from diffusion_jax.randomness import example_keys, fold_each
+from diffusion_jax.spec import Spec
+
+Labels = Int[Array, " batch"]
+GivenLabels = str | Sequence[str | int] | Int[ArrayLike, "*batch"]
+Guidance = float | Float[Array, ""]
+
+ADDRESS = 2**32 - 2  # in a sample's key, clear of its noise at any step
+
+
+def count_labels(labels: GivenLabels | None) -> int:
+    return int(np.size(labels))  # type: ignore[arg-type]
+
+
+def class_numbers(spec: Spec, labels: GivenLabels | None, count: int) -> Labels | None:
+    """One label stands for all `count` examples. A traced number is not checked."""
+    if labels is None:
+        return None
+    if not spec.classes:
+        raise InputError("this model has no classes, so it takes no labels")
+    if isinstance(labels, jax.core.Tracer):
+        numbers = jnp.atleast_1d(labels)
+    else:
+        given = np.array(labels, object, ndmin=1)
+        by_name = {name: number for number, name in enumerate(spec.classes)}
+        flat = [
+            _number_of(spec, by_name.get(x, x) if isinstance(x, str) else x) for x in given.flat
+        ]
+        numbers = jnp.asarray(np.array(flat, np.int32).reshape(given.shape))
+    if numbers.shape not in ((1,), (count,)) or not jnp.issubdtype(numbers.dtype, jnp.integer):
+        raise InputError(f"labels must be one class or {count}, not {jax.typeof(numbers)}")
+    return jnp.broadcast_to(numbers, count).astype(jnp.int32)
+
+
+@jax.jit(static_argnames=("spec", "count"))
+def draw_labels(spec: Spec, rng: Array, count: int) -> Labels | None:
+    """In the training data's proportions. Label i depends on `rng` and i."""
+    if not spec.classes:
+        return None
+    keys = fold_each(example_keys(rng, jnp.arange(count)), np.uint32(ADDRESS))
+    shares = np.divide(spec.class_counts, sum(spec.class_counts))
+    return jax.vmap(lambda key: jax.random.choice(key, len(shares), p=shares))(keys)
+
+
+def extra_guidance(guidance: Guidance, labels: Labels | None) -> Guidance | None:
+    """None where guidance is 1, which needs no second evaluation."""
+    if not isinstance(guidance, jax.core.Tracer):
+        if not isinstance(np.asarray(guidance)[()], Real) or not math.isfinite(guidance):
+            raise InputError(f"guidance must be a finite number, not {guidance!r}")
+        if guidance == 1:
+            return None
+    if labels is None:
+        raise InputError("guidance needs labels, and a model with classes")
+    return guidance - 1
+
+
+def _number_of(spec: Spec, label: object) -> int:
+    if isinstance(label, Array) and not label.ndim:
+        label = label.item()
+    if isinstance(label, int | np.integer) and NO_CLASS <= label < len(spec.classes):
+        return int(label)
+    nearest = difflib.get_close_matches(str(label), spec.classes, n=10, cutoff=0)
+    raise InputError(
+        f"unknown class {label!r}; give a number from 0 to {len(spec.classes) - 1}, "
+        f"or a name such as {', '.join(map(repr, nearest))}"
+    )

@@ -1,0 +1,110 @@
+"""Settling the fields that a config leaves open, from the data and the run's length."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from diffusion_jax.config import Config, Fields, fields_of, parse_fields
+from diffusion_jax.data.dataset import NO_CLASS, Dataset
+from diffusion_jax.data.holding_out import MIN_TO_SPARE_ONE
+from diffusion_jax.errors import InputError
+
+FROM_SCRATCH = {"train.optimizer": "muon", "train.learning_rate": 2e-3}
+FINE_TUNING = {"train.optimizer": "adam", "train.learning_rate": 1e-4}
+
+MAX_CLASSES_FOUND = 1000  # more subfolders than this are taken to be only filing
+LOWEST_LEVEL_PIXELS, MAX_ATTENDED_PIXELS = 8 * 8, 16 * 16
+MULTIPLIERS = {2: (1, 2), 3: (1, 2, 2), 4: (1, 2, 2, 4), 5: (1, 1, 2, 2, 4)}
+
+
+def read_config(config: ConfigDict) -> Config:
+    """For a config that gives the shape of its images itself."""
+    return settle(fields_of(config), None)
+
+
+def settle(fields: Fields, data: Dataset | None) -> Config:
+    fields = filled(fields, _from_data(fields, data))
+    for rule in (_width_and_depth, _network_details, _training, _intervals):
+        fields = filled(fields, rule(fields))
+    return parse_fields(fields)
+
+
+def filled(fields: Fields, values: Mapping[str, Any]) -> Fields:
+    return fields | {name: value for name, value in values.items() if fields[name] is None}
+
+
+def _from_data(fields: Fields, data: Dataset | None) -> Fields:
+    images = data is None or data.scaling is None
+    rule: Fields = {
+        "data.flip": images,
+        "sampling.clip": images,
+        # A field's largest scales hold so much power that they outlast the linear schedule.
+        "diffusion.schedule": "linear" if images else "cosine",
+        "data.classes": data is not None and _has_classes(data),
+    }
+    if data is None:
+        if fields["data.image_size"] is None or fields["data.channels"] is None:
+            raise InputError("this config takes its shape from the data, so set data.source")
+        return rule | {"data.held_out": 0}
+    spare = max(len(data) >= MIN_TO_SPARE_ONE, len(data) // 20)
+    if fields["data.held_out_split"] and fields["data.source"].startswith("tfds:"):
+        spare = len(data)  # it costs training nothing
+    return rule | {
+        "data.image_size": data.shape[:2],
+        "data.channels": data.shape[2],
+        "data.held_out": min(int(spare), max(64, 2 * (fields["train.batch_size"] or 0))),
+    }
+
+
+def _has_classes(data: Dataset) -> bool:
+    most = min(MAX_CLASSES_FOUND, len(data) // 2)
+    return 2 <= len(data.classes) <= most and NO_CLASS not in data.labels
+
+
+def _width_and_depth(fields: Fields) -> Fields:
+    levels = next(
+        n for n in range(2, 13) if _pixels(fields, n - 1) <= LOWEST_LEVEL_PIXELS or n == 12
+    )
+    return {
+        # The first level must be wide enough to carry every channel's noise through.
+        "network.channels": 32 * max(2, math.ceil(fields["data.channels"] / 16)),
+        "network.multipliers": MULTIPLIERS.get(levels, (1, 1, 2, 2, *[4] * (levels - 4))),
+    }
+
+
+def _network_details(fields: Fields) -> Fields:
+    channels, multipliers = fields["network.channels"], fields["network.multipliers"]
+    shared = math.gcd(channels, *(round(channels * multiplier) for multiplier in multipliers))
+    small = [n for n in range(1, len(multipliers)) if _pixels(fields, n) <= MAX_ATTENDED_PIXELS]
+    return {
+        # Four channels a group or more: with one, it would cancel the timestep's embedding.
+        "network.groups": math.gcd(32, shared, max(1, shared // 4)),
+        "network.attention_levels": tuple(small[:1]),
+        "diffusion.prediction": "v",
+    }
+
+
+def _training(fields: Fields) -> Fields:
+    steps, predicts_v = fields["train.steps"], fields["diffusion.prediction"] == "v"
+    focused = predicts_v and fields["diffusion.schedule"] != "cosine"
+    return (FINE_TUNING if fields["train.init_from"] else FROM_SCRATCH) | {
+        "train.loss": "v" if predicts_v else "simple",
+        "train.timesteps": "log_snr_normal" if focused else "uniform",
+        "train.batch_size": int(np.clip(2 ** round(19 - math.log2(_pixels(fields, 0))), 16, 64)),
+        "train.warmup_steps": min(steps // 20, 1000),
+        # Where its warm-up ends, so that it always averages about a tenth of the steps so far.
+        "train.ema_decay": (1 + steps) / (10 + steps),
+    }
+
+
+def _intervals(fields: Fields) -> Fields:
+    tenth = int(np.clip(fields["train.steps"] // 10, 100, 2000))
+    return {f"train.{name}_every": tenth for name in ("held_out", "preview", "checkpoint")}
+
+
+def _pixels(fields: Fields, level: int) -> int:
+    sides = np.broadcast_to(fields["data.image_size"], 2)
+    return math.prod(math.ceil(side / 2**level) for side in sides)
