@@ -61,9 +61,10 @@ def main() -> None:
         for count in (len(files) // 10, len(files), len(files) * 10):
             for source in (_link(scratch / "links", files, count), _write_array(scratch, count)):
                 ours, again = measure("ours", source, 32), measure("ours", source, 32, cold=False)
+                kind = "files" if source.is_dir() else "arrays"
                 print(
-                    f"| {count:,} {'files' if source.is_dir() else 'arrays'} | {ours['pass']:.1f} s "
-                    f"| {again['first']:.2f} s | {again['rate']:,.0f}/s | {ours['megabytes']:.0f} MB |",
+                    f"| {count:,} {kind} | {ours['pass']:.1f} s | {again['first']:.2f} s "
+                    f"| {again['rate']:,.0f}/s | {ours['megabytes']:.0f} MB |",
                     flush=True,
                 )
 

@@ -23,7 +23,7 @@ from diffusion_jax.training.step import parallel_train_step
 def run(job: Job) -> Result:
     config = read_config(load_config(job.config, [f"--config.network.dtype={job.dtype}"]))
     device = jax.local_devices()[0]
-    mesh, on_cpu = parallel.local_mesh(1), device.platform == "cpu"
+    mesh, on_cpu = parallel.whole_mesh(1), device.platform == "cpu"
     if job.task == "train":
         steps, call = 1, _training(config, mesh, job.batch_size)
     else:

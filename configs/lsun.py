@@ -17,6 +17,7 @@ def get_config() -> ConfigDict:
     config.network.dropout = 0.0
     config.sampling.variance = "beta_tilde"
     config.train.batch_size = 64
+    config.train.microbatch_size = 4  # to fit a 16 GB device
     config.train.learning_rate = 2e-5
     config.train.steps = 2_400_000
     return config

@@ -1,6 +1,7 @@
 """The config's fields and defaults, and reading a `ConfigDict` into frozen dataclasses."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -49,6 +50,7 @@ class Train:
     init_from: str = ""  # a model to fine-tune
     steps: PositiveInt = 800_000
     batch_size: PositiveInt = 128  # over all devices
+    microbatch_size: PositiveInt | None = None  # the most that a device takes at once
     loss: LossKind = "simple"
     timesteps: Timesteps = "uniform"
     optimizer: Literal["adam", "muon"] = "adam"
@@ -60,11 +62,17 @@ class Train:
     log_every: PositiveInt = 100
     held_out_every: PositiveInt = 2_000
     checkpoint_every: PositiveInt = 5_000
+    checkpoint_minutes: Positive = 10.0
     keep_checkpoints: PositiveInt = 3
     preview_every: PositiveInt = 5_000
     preview_samples: Annotated[int, Field(gt=0, le=1024)] = 16
     preview_sampler: SamplerName = "ddim"
     preview_steps: PositiveInt = 20
+
+    def microbatches(self, examples: int) -> int:
+        """The fewest equal parts of one device's examples that are small enough."""
+        fewest = math.ceil(examples / (self.microbatch_size or examples))
+        return next(parts for parts in range(fewest, examples + 1) if examples % parts == 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,13 +113,14 @@ OPEN: dict[str, type] = {
     **dict.fromkeys(("network.multipliers", "network.attention_levels"), tuple),
     **dict.fromkeys(("diffusion.schedule", "diffusion.prediction"), str),
     **dict.fromkeys(("train.loss", "train.timesteps", "train.optimizer"), str),
-    **dict.fromkeys(("train.learning_rate", "train.ema_decay"), float),
+    **dict.fromkeys(("network.dropout", "train.learning_rate", "train.ema_decay"), float),
     **dict.fromkeys(("train.batch_size", "train.warmup_steps", "train.held_out_every"), int),
     **dict.fromkeys(("train.preview_every", "train.checkpoint_every"), int),
 }
 OPEN_BY_DEFAULT = ("data.flip", "data.held_out", "sampling.clip", "train.held_out_every")
 MAY_BE_NONE: dict[str, type] = {
     **dict.fromkeys(("data.channel_axis", "sampling.steps", "network.head_channels"), object),
+    "train.microbatch_size": object,
     "sampling.grid": str,
 }
 

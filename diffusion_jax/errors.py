@@ -20,6 +20,10 @@ def require_count(what: str, value: object, most: int | None = None, least: int 
     raise InputError(f"{what} must be a whole number{span}, not {value!r}")
 
 
+def error_line(error: object) -> str:
+    return " ".join(["error:", *str(error).split()])
+
+
 def gist(error: BaseException) -> str:
     """A library's message in one line. TensorStore adds pages of context in square brackets."""
     return str(error).strip().split("\n")[0].split(" [")[0][:200] or type(error).__name__

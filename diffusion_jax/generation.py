@@ -33,7 +33,7 @@ def generate(
     labels: Int[np.ndarray, " count"] | None = None,
     guidance: float = 1.0,
 ) -> Iterator[Float[np.ndarray, "batch height width channels"]]:
-    """Yields the images of `sample(params, rng, count, labels=labels)`, in order."""
+    """Yields the images of `sample(params, rng, count, labels=labels)`, in order, on every host."""
     height, width, _ = params.spec.shape
     largest = batch_size or mesh.size * max(1, PIXELS_PER_DEVICE // (height * width))
     # Batches are equal, the last one padded, so that there is one shape to compile.
@@ -46,7 +46,7 @@ def generate(
     pieces = np.arange(steps)[::-1].reshape(-1, per_call)
 
     start, advance = sampling_programs(mesh, params.spec.shape, plan, guidance)
-    params, rng = jax.device_put((params, rng), parallel.replicated(mesh))
+    params = parallel.replicate(mesh, params)
     for batch, first in enumerate(firsts):
         indices = first + np.arange(size)
         trajectory = start(rng, indices)
@@ -55,7 +55,8 @@ def generate(
             before, trajectory = trajectory, advance(params, trajectory, timesteps, classes)
             before.x.block_until_ready()  # with a piece queued behind it, so the device stays busy
             on_progress((batch + piece / len(pieces)) / len(firsts))
-        yield np.asarray(to_user_units(params.spec.scaling, trajectory.x))[: count - first]
+        drawn = to_user_units(params.spec.scaling, parallel.gather(mesh, trajectory.x))
+        yield np.asarray(drawn)[: count - first]
     on_progress(1.0)
 
 

@@ -73,6 +73,8 @@ def _number_of(spec: Spec, label: object) -> int:
     if isinstance(label, Array) and not label.ndim:
         label = label.item()
     if isinstance(label, int | np.integer) and NO_CLASS <= label < len(spec.classes):
+        if label != NO_CLASS and not spec.class_counts[label]:
+            raise InputError(f"the data had no example of class {spec.classes[label]!r}")
         return int(label)
     nearest = difflib.get_close_matches(str(label), spec.classes, n=10, cutoff=0)
     raise InputError(

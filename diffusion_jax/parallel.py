@@ -1,27 +1,31 @@
-"""Devices. This is the only module that knows how many there are."""
+"""Devices, and putting arrays on them. `hosts` is about the machines that they are in."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from diffusion_jax.errors import InputError
+
+T = TypeVar("T")
 
 AXIS = "batch"
 WHOLE = PartitionSpec()  # every device holds all of it
 SPLIT = PartitionSpec(AXIS)  # each device holds its share of the first axis
 
 
-def local_mesh(count: int | None = None) -> Mesh:
+def whole_mesh(count: int | None = None) -> Mesh:
+    """Every host's devices."""
     # Explicit axes, which jax.make_mesh gives, cannot index a table by timestep.
-    return Mesh(np.array(jax.local_devices()[:count]), (AXIS,), (AxisType.Auto,))
+    return Mesh(np.array(jax.devices()[:count]), (AXIS,), (AxisType.Auto,))
 
 
 def describe(mesh: Mesh) -> str:
-    device = mesh.devices.flat[0]
-    return f"{mesh.size} × {device.device_kind}"
+    hosts = len({device.process_index for device in mesh.devices.flat})
+    return f"{mesh.size} × {mesh.devices.flat[0].device_kind}" + f" on {hosts} hosts" * (hosts > 1)
 
 
 def check_batch_size(mesh: Mesh, name: str, batch_size: int) -> None:
@@ -42,6 +46,34 @@ def replicated(mesh: Mesh) -> NamedSharding:
 
 def split(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, SPLIT)
+
+
+def replicate(mesh: Mesh, tree: T) -> T:
+    """From values that every host has. `device_put` would have the hosts compare each array."""
+
+    def put(x: Array | np.ndarray) -> Array:
+        if isinstance(x, Array) and (x.sharding == replicated(mesh) or not mesh.is_multi_process):
+            return jax.device_put(x, replicated(mesh))
+        return jax.make_array_from_callback(x.shape, replicated(mesh), np.asarray(x).__getitem__)
+
+    return jax.tree.map(put, tree)
+
+
+def spread(
+    mesh: Mesh, batch: np.ndarray, read: Callable[[np.ndarray], np.ndarray] = lambda rows: rows
+) -> Array:
+    """`read(batch)`, split over the devices. Each host reads only its own devices' rows."""
+    shape = (len(batch), *read(batch[:0]).shape[1:])
+
+    def share(index: Any) -> np.ndarray:
+        return read(batch[index[0]])
+
+    return jax.make_array_from_callback(shape, split(mesh), share)
+
+
+def gather(mesh: Mesh, batch: Array) -> np.ndarray:
+    """All of a split array, on every host."""
+    return np.asarray(jax.device_put(batch, replicated(mesh)) if mesh.is_multi_process else batch)
 
 
 def on_each_device(

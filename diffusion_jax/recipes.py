@@ -12,6 +12,12 @@ from diffusion_jax.data.dataset import NO_CLASS, Dataset
 from diffusion_jax.data.holding_out import MIN_TO_SPARE_ONE
 from diffusion_jax.errors import InputError
 
+FOR_IMAGES = {
+    "data.flip": True,
+    "sampling.clip": True,
+    "network.dropout": 0.1,
+    "diffusion.schedule": "linear",
+}
 FROM_SCRATCH = {"train.optimizer": "muon", "train.learning_rate": 2e-3}
 FINE_TUNING = {"train.optimizer": "adam", "train.learning_rate": 1e-4}
 
@@ -22,46 +28,65 @@ MULTIPLIERS = {2: (1, 2), 3: (1, 2, 2), 4: (1, 2, 2, 4), 5: (1, 1, 2, 2, 4)}
 
 def read_config(config: ConfigDict) -> Config:
     """For a config that gives the shape of its images itself."""
-    return settle(fields_of(config), None)
+    return settle(fields_of(config), None, images=True)
 
 
-def settle(fields: Fields, data: Dataset | None) -> Config:
+def settle(fields: Fields, data: Dataset | None, images: bool) -> Config:
+    fields = filled(fields, FOR_IMAGES if images else _for_arrays(fields))
     fields = filled(fields, _from_data(fields, data))
-    for rule in (_width_and_depth, _network_details, _training, _intervals):
+    for rule in (_width_and_depth, _network_details, _training):
         fields = filled(fields, rule(fields))
-    return parse_fields(fields)
+    return parse_fields(filled(fields, by_length(fields["train.steps"])))
 
 
 def filled(fields: Fields, values: Mapping[str, Any]) -> Fields:
     return fields | {name: value for name, value in values.items() if fields[name] is None}
 
 
-def _from_data(fields: Fields, data: Dataset | None) -> Fields:
-    images = data is None or data.scaling is None
-    rule: Fields = {
-        "data.flip": images,
-        "sampling.clip": images,
-        # A field's largest scales hold so much power that they outlast the linear schedule.
-        "diffusion.schedule": "linear" if images else "cosine",
-        "data.classes": data is not None and _has_classes(data),
+def by_length(steps: int) -> Fields:
+    """What a longer run settles again. Not the warm-up, since it must not go back into that."""
+    tenth = int(np.clip(steps // 10, 100, 2000))
+    return {
+        # Where its warm-up ends, so that it always averages about a tenth of the steps so far.
+        "train.ema_decay": (1 + steps) / (10 + steps),
+        **{f"train.{name}_every": tenth for name in ("held_out", "preview", "checkpoint")},
     }
+
+
+def _for_arrays(fields: Fields) -> Fields:
+    """Samples must keep the data's spread, at every scale."""
+    solver = fields["sampling.sampler"] in ("dpm_solver", "unipc")
+    return {
+        "data.flip": False,
+        "sampling.clip": False,
+        "network.dropout": 0.0,
+        # A field's largest scales hold so much power that they outlast the linear schedule.
+        "diffusion.schedule": "cosine",
+        # The other grids would step over the noise levels at which those scales are drawn.
+        "sampling.grid": "log_snr" if solver else None,
+        "sampling.steps": min(40, fields["diffusion.steps"]) if solver else None,
+    }
+
+
+def _from_data(fields: Fields, data: Dataset | None) -> Fields:
     if data is None:
         if fields["data.image_size"] is None or fields["data.channels"] is None:
             raise InputError("this config takes its shape from the data, so set data.source")
-        return rule | {"data.held_out": 0}
-    spare = max(len(data) >= MIN_TO_SPARE_ONE, len(data) // 20)
-    if fields["data.held_out_split"] and fields["data.source"].startswith("tfds:"):
-        spare = len(data)  # it costs training nothing
-    return rule | {
+        return {"data.classes": False, "data.held_out": 0}
+    most = max(64, 2 * (fields["train.batch_size"] or 0))
+    spare = max(int(len(data) >= MIN_TO_SPARE_ONE), len(data) // 20)
+    costs_nothing = fields["data.held_out_split"] in data.other_splits
+    return {
         "data.image_size": data.shape[:2],
         "data.channels": data.shape[2],
-        "data.held_out": min(int(spare), max(64, 2 * (fields["train.batch_size"] or 0))),
+        "data.classes": bool(fields["data.label_key"]) or _has_classes(data),
+        "data.held_out": most if costs_nothing else min(spare, most),
     }
 
 
 def _has_classes(data: Dataset) -> bool:
     most = min(MAX_CLASSES_FOUND, len(data) // 2)
-    return 2 <= len(data.classes) <= most and NO_CLASS not in data.labels
+    return 2 <= len(data.classes) <= most and bool(np.mean(data.labels == NO_CLASS) <= 0.1)
 
 
 def _width_and_depth(fields: Fields) -> Fields:
@@ -95,14 +120,7 @@ def _training(fields: Fields) -> Fields:
         "train.timesteps": "log_snr_normal" if focused else "uniform",
         "train.batch_size": int(np.clip(2 ** round(19 - math.log2(_pixels(fields, 0))), 16, 64)),
         "train.warmup_steps": min(steps // 20, 1000),
-        # Where its warm-up ends, so that it always averages about a tenth of the steps so far.
-        "train.ema_decay": (1 + steps) / (10 + steps),
     }
-
-
-def _intervals(fields: Fields) -> Fields:
-    tenth = int(np.clip(fields["train.steps"] // 10, 100, 2000))
-    return {f"train.{name}_every": tenth for name in ("held_out", "preview", "checkpoint")}
 
 
 def _pixels(fields: Fields, level: int) -> int:

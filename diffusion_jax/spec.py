@@ -78,7 +78,7 @@ class Spec:
     sampling: Sampling
     scaling: Scaling | None = None  # None for images
     classes: tuple[str, ...] = ()  # names, in the order of their numbers
-    class_counts: tuple[Annotated[int, Ge(0)], ...] = ()  # of the training examples
+    class_counts: tuple[Annotated[int, Ge(0)], ...] = ()  # of examples in the data
     fits: tuple[Fitted, ...] = ()  # at most one for each step count
     fitted_to: str = ""  # the checksum of the weights that `fits` suit
     source: str = dataclasses.field(default="MODEL", compare=False)  # only for messages

@@ -26,7 +26,7 @@ def to_model_space(scaling: Scaling | None, x: Given) -> Float[Array, "*batch ch
     return jnp.asarray(x, jnp.float32) * 2 - 1
 
 
-def to_user_units(scaling: Scaling | None, x: Float[Array, "*batch channels"]) -> Values:
+def to_user_units(scaling: Scaling | None, x: Given) -> Values:
     return _to_unit_interval(x) if scaling is None else scaling.restored(_wide_enough(scaling, x))
 
 

@@ -58,11 +58,11 @@ def train_flags(workdir, source, *more):
     ]
 
 
-def start_main(flags, **options):
+def start_main(flags, env=(), **options):
     """`python main.py` in a process of its own, which has one device."""
     command = [sys.executable, str(ROOT / "main.py"), *flags]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen(command, text=True, env=os.environ, **pipes, **options)
+    return subprocess.Popen(command, text=True, env=os.environ | dict(env), **pipes, **options)
 
 
 def free_port():

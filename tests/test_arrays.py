@@ -66,6 +66,16 @@ def test_each_way_of_storing_an_array_gives_the_same_examples(tmp_path, monkeypa
     np.testing.assert_array_equal(ways[0][:], COUNTS)
 
 
+def test_an_npz_is_copied_once_and_again_if_the_copy_is_deleted(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    np.savez(tmp_path / "a.npz", COUNTS)
+    assert dj.open_dataset(tmp_path / "a.npz", channel_axis=np.int64(1)).shape == (7, 2, 5)
+    assert len(dj.open_dataset(tmp_path / "a.npz").scaling.mean) == 2
+    (copy,) = (tmp_path / "cache").rglob("*.npy")
+    copy.unlink()
+    np.testing.assert_array_equal(dj.open_dataset(tmp_path / "a.npz")[:], COUNTS)
+
+
 @pytest.mark.parametrize("save", [np.save, np.savez_compressed])
 def test_an_array_is_never_held_in_memory(tmp_path, monkeypatch, save):
     monkeypatch.setattr(array_files, "BYTES_AT_ONCE", 2**18)
@@ -97,6 +107,9 @@ def test_labels_by_number_or_by_name(tmp_path):
     assert dj.open_dataset(tmp_path / "a.npz", label_key="y").labels.tolist() == [3, 0, 3, 1, 1, 3]
     named = dj.open_dataset(tmp_path / "a.npz", label_key="names")
     assert [named.classes[label] for label in named.labels] == names.tolist()
+    np.savez(tmp_path / "b.npz", x=COUNTS, y=[1, -1] * 3, names=np.strings.encode(["é", "a"] * 3))
+    assert dj.open_dataset(tmp_path / "b.npz", label_key="y").classes == ("-1", "1")
+    assert dj.open_dataset(tmp_path / "b.npz", label_key="names").classes == ("a", "é")
     with pytest.raises(dj.InputError, match="whole numbers"):
         dj.open_dataset(tmp_path / "a.npz", label_key="t")
 
@@ -114,6 +127,7 @@ def holed(value):
         (holed(-np.inf), {}, "-inf in example 4"),
         (np.ones((4, 3, 16, 16)), {}, "1 for 3 channels of 16×16, or to -1 for 16 channels"),
         (np.ones((4, 2, 8, 12)), {}, "channel_axis"),
+        (np.ones((4, 3, 1, 100)), {}, "channel_axis"),
         (np.ones((32, 32, 3)), {}, "channels or a width"),
         (np.ones((32, 32)), {}, "examples, height, width"),
         (np.ones((0, 8, 8)), {}, "not empty"),
@@ -226,6 +240,15 @@ def test_editing_and_training_take_the_datas_units(uniform):
     standard = (array - uniform[0].mean((0, 1, 2))) / uniform[0].std((0, 1, 2))
     loss = jax.jit(lambda state, batch: dj.train_step(state, batch, None)[1]["loss"])
     assert loss(state, array) == pytest.approx(loss(as_images, (standard + 1) / 2).item(), rel=1e-4)
+
+
+def test_fine_tuning_an_array_model_in_ones_own_loop_neither_flips_nor_clips(uniform, tmp_path):
+    dj.export(base := model_of(uniform[1]), tmp_path)
+    config = dj.open_config()
+    config.train.init_from = str(tmp_path)
+    state = jax.eval_shape(lambda: dj.init_state(config, KEY))
+    assert state.ema.spec.scaling == base.spec.scaling
+    assert not state.config.data.flip and not state.ema.spec.sampling.clip
 
 
 def test_the_arrays_configs_sampler_keeps_the_power_at_every_scale(uniform):

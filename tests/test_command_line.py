@@ -17,15 +17,15 @@ import diffusion_jax as dj
 from diffusion_jax.cli import main
 from diffusion_jax.cli.config_files import load_config
 from diffusion_jax.cli.flags import parse_flags
+from diffusion_jax.places import Place
 from diffusion_jax.progress import Progress
 from diffusion_jax.recipes import read_config
-from diffusion_jax.storage.checkpoints import CheckpointWriter
+from diffusion_jax.storage import checkpoints
 from diffusion_jax.storage.samples import write_samples
 
 
 def store(workdir, params):
-    with contextlib.closing(CheckpointWriter(workdir, keep=1)) as writer:
-        writer.save(3, params.spec, {}, {"ema": params.weights})
+    checkpoints.write(Place(workdir), 3, params.spec, {}, {"ema": params.weights})
     return workdir
 
 
@@ -137,7 +137,10 @@ def test_bad_sampling_flags(model, tmp_path, monkeypatch, refused, flag, cause):
         ("--config=mine/typo.py", "stepz"),
         ("--workdir=mine/typo.py/run", "cannot write"),
         ("--workdir=mine", "not from a run"),
-        ("--workdir=gs://bucket/run", "URL"),
+        ("--workdir=s3://bucket/run", "URL"),
+        ("--workdir=gs://bucket", "gs://BUCKET/PATH"),
+        ("--coordinator=127.0.0.1:1", "--num_hosts"),
+        ("--num_hosts=2", "--coordinator"),
         ("--steps=5", "--mode=sample"),
         ("--model=old", "--mode=sample"),
         ("--workdir=", "empty"),

@@ -29,7 +29,7 @@ def test_a_sample_is_the_same_in_any_batch_and_on_any_devices(params):
     many = dj.sample(params, KEY, num_samples=64, steps=22)
     np.testing.assert_allclose(dj.sample(params, KEY, 8, steps=22), many[:8], atol=1e-4)
     plan, progress = params.spec.plan(steps=22), []
-    batches = list(generate(parallel.local_mesh(), params, KEY, 13, plan, 8, progress.append))
+    batches = list(generate(parallel.whole_mesh(), params, KEY, 13, plan, 8, progress.append))
     assert [len(batch) for batch in batches] == [8, 5]
     np.testing.assert_allclose(np.concatenate(batches), many[:13], atol=1e-4)
     assert progress == sorted(progress) and len(progress) > 10 and progress[-1] == 1

@@ -8,6 +8,7 @@ import pytest
 from helpers import logged
 
 from diffusion_jax.config import Train
+from diffusion_jax.places import Place
 from diffusion_jax.training.logs import Logs
 from diffusion_jax.training.monitor import Dispatched, Monitor
 
@@ -27,11 +28,11 @@ def test_a_fast_device_is_not_waited_for_and_a_slow_one_is_not_buried(
             waited.append(self)
             return np.array(float(self))
 
-    with contextlib.closing(Logs(tmp_path, 0)) as logs:
+    with contextlib.closing(Logs(Place(tmp_path), 0)) as logs:
         monitor = Monitor(logs, Train(), 0)
         for step in range(1, 31):
             metrics = {"loss": Loss(step), "grad_norm": 1.0, "skipped_in_a_row": 0}
-            monitor.add(Dispatched(step, metrics, 0.0, {}))
+            monitor.add(Dispatched(step, metrics, {}))
         assert 30 - len(waited) == left_queued
         with monitor.paused():
             assert len(waited) == 30

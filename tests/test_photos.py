@@ -80,6 +80,8 @@ KINDS = [
     ("deep.pgm", flat_image("I;16", 100 * 257), {}, GREY),
     ("big_endian.tif", Image.fromarray(np.full((9, 9), 100 * 257, ">u2")), {}, GREY),
     ("float.tif", flat_image("F", 100 / 255), {}, GREY),
+    ("inverted.tif", flat_image("I;16", 155 * 257), {"tiffinfo": {262: 0}}, GREY),
+    ("clear_deep.png", flat_image("I;16", 7), {"transparency": 7}, WHITE),
     ("lab.tif", flat_image("RGB", ORANGE).convert("LAB"), {}, ORANGE),
 ]
 
@@ -144,6 +146,8 @@ def test_a_folder_names_its_bad_files_ignores_clutter_and_is_left_as_it_was(tmp_
     (tmp_path / "notes.txt").write_text("hello")
     flat_image("RGB", ORANGE).save(tmp_path / "raw.NEF", "TIFF")
     flat_image("F", 300.0).save(tmp_path / "kelvin.tif")
+    flat_image("I", 200).save(tmp_path / "labels.tif")
+    (tmp_path / "best").symlink_to("cats")
     os.mkfifo(tmp_path / "pipe")
     write_images(tmp_path / "@eaDir", 1)
     for clutter in (".DS_Store", "._000.png", "Thumbs.db", "Icon\r", "a.png:Zone.Identifier"):
@@ -153,7 +157,8 @@ def test_a_folder_names_its_bad_files_ignores_clutter_and_is_left_as_it_was(tmp_
         dataset = dj.open_dataset(tmp_path)
         np.testing.assert_array_equal(shown(dataset), pixels(0, 3, *SHAPE))
         named = dict(line.replace("'", "").split(": ", 1) for line in dataset.unreadable)
-        assert [*named] == ["gone.png", "cut.png", "huge.png", "kelvin.tif", "notes.txt", "raw.NEF"]
+        tiffs = ["kelvin.tif", "labels.tif"]
+        assert [*named] == ["gone.png", "cut.png", "huge.png", *tiffs, "notes.txt", "raw.NEF"]
         assert "limit of 500000000" in named["huge.png"]
     assert contents(tmp_path) == before
 
@@ -184,6 +189,16 @@ def test_subfolders_are_classes_below_whatever_they_all_share(tmp_path):
     assert dj.open_dataset(tmp_path).labels.tolist() == [-1, 0, 1, 1, 1]
 
 
+def test_folders_for_splits_and_links_are_not_classes(tmp_path):
+    for split in ("train", "Test"):
+        (tmp_path / split).mkdir()
+        for name in ("cat", "dog"):
+            write_images(tmp_path / split / name, 1)
+    (tmp_path / "train" / "best").symlink_to("dog")
+    dataset = dj.open_dataset(tmp_path)
+    assert dataset.classes == ("cat", "dog") and dataset.labels.tolist() == [0, 1, 0, 1]
+
+
 def test_one_colour_image_among_many_grey_ones_keeps_its_colour(tmp_path):
     for index in range(600):
         flat_image("L", 100, (12, 10)).save(tmp_path / f"{index}.png")
@@ -197,6 +212,7 @@ def test_one_colour_image_among_many_grey_ones_keeps_its_colour(tmp_path):
     [
         ([(218, 178)] * 3 + [(50, 50)], (218, 178)),
         ([(3000, 4000)] * 3, (64, 88)),
+        ([(30, 20_000)], (64, 256)),
         ([(3000, 4000), (4000, 3000)], (64, 64)),
         ([(20, 30), (24, 24), (40, 28)], (24, 24)),
     ],

@@ -77,7 +77,8 @@ def test_cifar10_is_prepared_once_in_a_child_and_trained_on(tmp_path, capfd, mon
     assert "Downloading and preparing" not in out and "4 held out" in out
     assert "tensorflow_datasets" not in sys.modules
     monkeypatch.setattr(subprocess, "run", None)  # a second start needs no child
-    assert shown(dj.open_dataset("tfds:cifar10")) == as_set(IMAGES[:20])
+    again = dj.open_dataset("tfds:cifar10", 32, channels=3)
+    assert shown(again) == as_set(IMAGES[:20]) and again.other_splits == ("test",)
 
 
 WRITE_PAIRS = """
@@ -114,6 +115,7 @@ def test_prepared_data_in_a_bucket_with_a_slice_and_a_chosen_feature(tmp_path, b
     dataset = dj.open_dataset("tfds:pairs", key="views/right", **options)
     numbers = np.rint(dataset[:][:, 0, 0, 0] * 255)
     assert dataset.shape == (6, 4, 1) and len(set(numbers)) == len(dataset) == 24
+    assert dataset.other_splits == ()
     assert dataset.classes == ("even", "odd") and (dataset.labels == numbers % 2).all()
 
 

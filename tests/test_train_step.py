@@ -6,11 +6,14 @@ import numpy as np
 import optax
 import pytest
 from helpers import flat, pixels, relative_error, tiny_config, with_random_weights
+from hypothesis import given
+from hypothesis import strategies as st
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 import diffusion_jax as dj
 from diffusion_jax import parallel
 from diffusion_jax.cli.config_files import load_config
+from diffusion_jax.config import Train
 from diffusion_jax.generation import sampling_programs
 from diffusion_jax.parallel import SPLIT, WHOLE
 from diffusion_jax.recipes import read_config
@@ -35,7 +38,7 @@ def first_moment(state):
 
 @pytest.mark.parametrize("way", ["pmap", "trainer", "checked shard_map"])
 def test_four_devices_give_one_devices_gradient(state, way):
-    mesh = parallel.local_mesh()
+    mesh = parallel.whole_mesh()
     if way == "pmap":
         step = jax.pmap(dj.train_step, "batch", in_axes=(None, 0), out_axes=None)
         after, metrics = step(state, BATCH.reshape(4, 2, 8, 8, 3))
@@ -50,6 +53,35 @@ def test_four_devices_give_one_devices_gradient(state, way):
     for name in ("loss", "grad_norm"):
         assert metrics[name] == pytest.approx(expected_metrics[name].item(), rel=1e-5)
     assert relative_error(first_moment(after), first_moment(expected)) < 1e-5
+
+
+def changed(state, **changes):
+    config = tiny_config(train__clip_norm=0.5, **changes)
+    shapes = jax.eval_shape(lambda: dj.init_state(config, jax.random.key(0)))
+    return jax.tree.unflatten(jax.tree.structure(shapes), jax.tree.leaves(state))
+
+
+def test_microbatches_and_rematerialisation_give_the_same_update_in_less_memory(state):
+    batch, results, needs = pixels(0, 32, 8, 8, 3), [], []
+    for changes in ({}, {"train__microbatch_size": 8}, {"network__remat": True}):
+        lean = changed(state, **changes)
+        step = one_device.lower(lean, batch).compile()
+        results.append(step(lean, batch))
+        needs.append(step.memory_analysis().temp_size_in_bytes)
+    (expected, expected_metrics), *others = results
+    for after, metrics in others:
+        for name in ("loss", "grad_norm"):
+            assert metrics[name] == pytest.approx(expected_metrics[name].item(), rel=1e-5)
+        assert relative_error(first_moment(after), first_moment(expected)) < 1e-5
+        assert relative_error(after.ema, expected.ema) < 1e-4
+        assert {int(n) for _, n in optax.tree.get_all_with_path(after.opt_state, "count")} == {1}
+    assert needs[1] < 0.4 * needs[0] and needs[2] < 0.8 * needs[0]
+
+
+@given(examples=st.integers(1, 300), most=st.integers(1, 300))
+def test_microbatches_are_equal_and_as_large_as_may_be(examples, most):
+    size = examples / Train(microbatch_size=most).microbatches(examples)
+    assert size == max(n for n in range(1, most + 1) if examples % n == 0)
 
 
 def test_the_gradient_is_clipped_and_its_norm_reported_unclipped(state):
@@ -77,9 +109,9 @@ def test_the_ema_decay_warms_up(state, step, decay):
     ids=str,
 )
 def test_each_source_of_randomness_reaches_the_loss(state, change):
-    shapes = jax.eval_shape(lambda: dj.init_state(tiny_config(**change), jax.random.key(0)))
-    changed = jax.tree.unflatten(jax.tree.structure(shapes), jax.tree.leaves(state))
-    loss = jax.jit(lambda state: dj.train_step(state, BATCH, None)[1]["loss"])(changed)
+    loss = jax.jit(lambda state: dj.train_step(state, BATCH, None)[1]["loss"])(
+        changed(state, **change)
+    )
     assert abs(loss - one_device(state, BATCH)[1]["loss"]) > 1e-5
 
 

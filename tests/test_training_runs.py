@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import jax
 import numpy as np
@@ -30,6 +31,9 @@ from diffusion_jax import parallel
 from diffusion_jax.cli import main
 from diffusion_jax.data.batches import batch_indices
 from diffusion_jax.data.holding_out import hold_out
+from diffusion_jax.places import Place
+from diffusion_jax.storage import checkpoints
+from diffusion_jax.training import loop
 from diffusion_jax.training.feeding import Feed
 from diffusion_jax.training.step import parallel_train_step
 from diffusion_jax.training.workdir import claim
@@ -74,7 +78,7 @@ def test_a_run_leaves_its_config_logs_previews_and_newest_checkpoints(finished):
 
 
 def test_load_and_previews_give_the_ema_of_a_loop_written_by_hand(finished, photos):
-    mesh, images = parallel.local_mesh(), hold_out(dj.open_dataset(photos), 1)[0]
+    mesh, images = parallel.whole_mesh(), hold_out(dj.open_dataset(photos), 1)[0]
     state = jax.device_put(
         dj.init_state(tiny_config(), jax.random.key(0)), parallel.replicated(mesh)
     )
@@ -99,13 +103,16 @@ def test_stopping_after_7_steps_and_resuming_is_bit_for_bit(finished, photos, tm
 
 
 def test_a_kill_in_mid_save_costs_only_the_steps_since_the_last(finished, copy, photos):
-    (copy / "checkpoints/20").rename(copy / "checkpoints/20.orbax-checkpoint-tmp")
+    (copy / "checkpoints/20.unfinished").touch()
+    (copy / "checkpoints/20/ema").rename(copy / "checkpoints/20/ema.orbax-checkpoint-tmp")
+    (copy / "samples/.partial-1-step_0000020.png").touch()
     with (copy / "metrics.jsonl").open("a") as file:
         file.write('{"step": 2')
     assert main(train_flags(copy, shutil.copytree(photos, copy.parent / "moved"))) == 0
     np.testing.assert_array_equal(flat(dj.load(copy)), flat(dj.load(finished)))
     steps = [line["step"] for line in logged(copy)]
     assert steps == sorted(set(steps)) and steps[-1] == 20
+    assert names(copy / "checkpoints") == ["12", "16", "20"] and len(names(copy / "samples")) == 2
 
 
 def test_one_device_gives_four_devices_result_and_a_command_that_works(finished, photos, tmp_path):
@@ -215,12 +222,67 @@ def test_resuming_as_another_model_is_refused(copy, photos, refused, flag, cause
 
 
 def test_a_second_run_cannot_use_the_workdir(copy, photos, refused):
-    with claim(copy):
+    with claim(Place(copy)):
         assert "another run" in refused(train_flags(copy, photos))
 
 
-def test_a_damaged_checkpoint_is_named_and_not_trained_over(copy, photos, refused):
-    shutil.rmtree(copy / "checkpoints/20/ema")
+def flip_a_bit(folder):
+    largest = max(folder.rglob("d/*"), key=lambda path: path.stat().st_size)
+    data = bytearray(largest.read_bytes())
+    data[len(data) // 2] ^= 1
+    largest.write_bytes(data)
+
+
+def test_damaged_checkpoints_are_set_aside_and_an_older_one_resumes(finished, copy, photos, capsys):
+    flip_a_bit(copy / "checkpoints/20/ema")
+    (copy / "checkpoints/16/record/metadata").write_text("")
+    with pytest.raises(dj.InputError, match="20 cannot be read"):
+        dj.load(copy)
+    assert main(train_flags(copy, photos)) == 0
+    out = capsys.readouterr().out
+    assert "20 cannot be read" in out and "16 cannot be read" in out and "from step 12" in out
+    kept = [name.split("-")[0] for name in names(copy / "checkpoints")]
+    assert kept == ["12", "16.damaged", "20", "20.damaged"]
+    np.testing.assert_array_equal(flat(dj.load(copy)), flat(dj.load(finished)))
+
+
+def test_with_every_checkpoint_damaged_nothing_is_trained_over(copy, photos, refused):
+    for checkpoint in (copy / "checkpoints").iterdir():
+        shutil.rmtree(checkpoint / "training")
     before = contents(copy)
     assert "20 cannot be read" in refused(train_flags(copy, photos, "--config.train.steps=30"))
     assert contents(copy) == before
+
+
+def test_the_clock_saves_too_and_a_start_from_nothing_says_so(finished, copy, photos, capsys):
+    shutil.rmtree(copy / "checkpoints")
+    assert main(train_flags(copy, photos, "--config.train.checkpoint_minutes=1e-9")) == 0
+    assert "reached step 20, but left no checkpoint" in capsys.readouterr().out
+    assert names(copy / "checkpoints") == ["18", "19", "20"]
+    assert [line["step"] for line in logged(copy)] == list(range(1, 21))
+    np.testing.assert_array_equal(flat(dj.load(copy)), flat(dj.load(finished)))
+
+
+def test_training_goes_on_while_a_checkpoint_is_written(finished, photos, tmp_path, monkeypatch):
+    write, deadline = checkpoints.write, time.monotonic() + 120
+
+    def write_late(workdir, step, *more):
+        while step == 11 and logged(tmp_path)[-1]["step"] < 20:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        write(workdir, step, *more)
+
+    monkeypatch.setattr(checkpoints, "write", write_late)
+    assert main(train_flags(tmp_path, photos, "--config.train.checkpoint_every=11")) == 0
+    shutil.rmtree(tmp_path / "checkpoints/20")  # the late one must hold step 11's state
+    assert main(train_flags(tmp_path, photos)) == 0
+    np.testing.assert_array_equal(flat(dj.load(tmp_path)), flat(dj.load(finished)))
+
+
+def test_running_out_of_memory_names_the_settings_that_help(photos, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(
+        loop, "held_out_losses", lambda *_: jax.numpy.zeros(2**50).block_until_ready()
+    )
+    assert main(train_flags(tmp_path, photos)) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "out of memory" in line and "train.microbatch_size" in line and "network.remat" in line

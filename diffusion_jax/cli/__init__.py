@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from diffusion_jax.cli.flags import parse_flags
-from diffusion_jax.errors import InputError
+from diffusion_jax.errors import InputError, error_line
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -13,7 +13,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         flags = parse_flags(sys.argv[1:] if argv is None else argv)
         return importlib.import_module(f"diffusion_jax.cli.{flags.mode}").run(flags)
     except (InputError, OSError) as error:
-        print("error:", *str(error).split(), file=sys.stderr)
+        print(error_line(error), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

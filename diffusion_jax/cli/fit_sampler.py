@@ -6,6 +6,7 @@ import itertools
 import tempfile
 
 from diffusion_jax.cli.compilation_cache import enable_compilation_cache
+from diffusion_jax.cli.devices import naming_lack_of_memory
 from diffusion_jax.cli.inputs import key_of, source_of
 from diffusion_jax.errors import InputError, require_count
 from diffusion_jax.fitting.converged import converged_paths, fine_levels, rmse
@@ -20,16 +21,18 @@ from diffusion_jax.fitting.fit import (
 from diffusion_jax.model import Params, sample, starting_noise
 from diffusion_jax.progress import Progress, say
 from diffusion_jax.sampling.fitted import MAX_FITTED_STEPS, Fitted
-from diffusion_jax.storage.fits import fits_folder, write_fit
+from diffusion_jax.storage.fits import fits_place, write_fit
 from diffusion_jax.storage.models import load_located
 from diffusion_jax.units import to_model_space
 
 
+@naming_lack_of_memory("fit fewer --steps, or on a larger device")
 def run(flags: argparse.Namespace) -> int:
     enable_compilation_cache()
     all_steps = [require_count("--steps", steps, MAX_FITTED_STEPS) for steps in flags.steps]
     rng, source, count = key_of(flags), source_of(flags), flags.examples or EXAMPLES
-    params, folder = load_located(source), fits_folder(source)
+    params, place = load_located(source), fits_place(source)
+    folder = place.local
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -46,7 +49,8 @@ def run(flags: argparse.Namespace) -> int:
     scaling = params.spec.scaling
     for steps in all_steps:
         fitted = _fit_with_progress(params, examples, steps, flags.iterations or ITERATIONS)
-        say(f"Stored: {write_fit(folder, params, fitted)}")
+        (stored := place / write_fit(folder, params, fitted).name).publish()
+        say(f"Stored: {stored}")
         drawn = (
             sample(params, rng, sampler=s, steps=steps, noise=unseen) for s in (fitted, "unipc")
         )

@@ -1,6 +1,7 @@
 """The flags, and which mode takes which."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -8,12 +9,23 @@ from typing import NoReturn
 from diffusion_jax.errors import InputError
 
 SAMPLER_OPTIONS = ("grid", "order", "eta", "stochastic")
+CLUSTER = ("coordinator", "num_hosts", "host_id")
+HOST_TIMEOUT = 60
 # Besides these, every mode takes --workdir and --config.
 FLAGS_OF_MODE = {
-    "train": (),
+    "train": (*CLUSTER, "host_timeout"),
     "sample": (
         *("model", "output", "num_samples", "seed", "batch_size"),
-        *("sampler", "steps", "clip", "labels", "guidance", *SAMPLER_OPTIONS),
+        *(
+            "sampler",
+            "steps",
+            "clip",
+            "labels",
+            "guidance",
+            *SAMPLER_OPTIONS,
+            *CLUSTER,
+            "host_timeout",
+        ),
     ),
     "fit_sampler": ("model", "steps", "seed", "examples", "iterations"),
     "export": ("model", "output", "format"),
@@ -52,6 +64,11 @@ def parse_flags(argv: Sequence[str]) -> argparse.Namespace:
         parser.error("--mode=fit_sampler needs --steps, such as --steps=10")
     if flags.mode == "sample" and len(flags.steps or ()) > 1:
         parser.error("--mode=sample takes one number as --steps")
+    if any(getattr(flags, name) is not None for name in CLUSTER):
+        if not re.fullmatch(r".+:\d+", flags.coordinator or "") or flags.num_hosts is None:
+            parser.error("several hosts need --coordinator=HOST:PORT, --num_hosts and --host_id")
+        if flags.host_id not in range(flags.num_hosts):
+            parser.error(f"--host_id must be from 0 to {flags.num_hosts - 1}")
     return flags
 
 
@@ -59,7 +76,11 @@ def _build_parser() -> argparse.ArgumentParser:
     parser = _Parser(description="Train a diffusion model, or use one.", allow_abbrev=False)
     add = parser.add_argument
     add("--mode", choices=FLAGS_OF_MODE, default="train")
-    add("--workdir", metavar="DIR", help="the run's folder; training's default is runs/CONFIG")
+    add(
+        "--workdir",
+        metavar="DIR",
+        help="the run's folder, or gs://; training's default is runs/CONFIG",
+    )
     add(
         "--model",
         metavar="SOURCE",
@@ -88,6 +109,14 @@ def _build_parser() -> argparse.ArgumentParser:
     add("--order", type=int, metavar="N", help="of dpm_solver or unipc, from 1 to 3")
     add("--eta", type=float, help="of ddim, from 0 to 1")
     add("--stochastic", action="store_const", const=True, help="for dpm_solver")
+
+    title = "train or sample on several hosts; a TPU pod or Slurm is found without these"
+    add = parser.add_argument_group(title).add_argument
+    add("--coordinator", metavar="HOST:PORT", help="host 0's address, and a free port on it")
+    add("--num_hosts", type=_positive, metavar="N")
+    add("--host_id", type=int, metavar="N", help="this host's, from 0")
+    silence = f"of silence, after which a host is lost; default: {HOST_TIMEOUT}"
+    add("--host_timeout", type=_positive, metavar="SECONDS", help=silence)
 
     title = "--mode=fit_sampler fits a solver for each of --steps, such as 5,8,10"
     add = parser.add_argument_group(title).add_argument

@@ -1,6 +1,7 @@
 """--mode=sample"""
 
 import argparse
+import collections
 import contextlib
 import dataclasses
 import re
@@ -10,38 +11,48 @@ import numpy as np
 from jax import Array
 from jaxtyping import Int
 
-from diffusion_jax import parallel
-from diffusion_jax.cli.compilation_cache import enable_compilation_cache
+from diffusion_jax import hosts, parallel
+from diffusion_jax.cli.devices import on_all_hosts
 from diffusion_jax.cli.flags import SAMPLER_OPTIONS
 from diffusion_jax.cli.inputs import key_of, source_of
 from diffusion_jax.errors import InputError
-from diffusion_jax.files import local_path
 from diffusion_jax.generation import generate
 from diffusion_jax.labels import class_numbers, draw_labels
 from diffusion_jax.model import DEFAULT_NUM_SAMPLES
+from diffusion_jax.places import Remote, place_of
 from diffusion_jax.progress import Progress, say
 from diffusion_jax.sampling.clipping import Threshold
 from diffusion_jax.sampling.plans import Clip, Plan
 from diffusion_jax.spec import Spec
 from diffusion_jax.storage.models import load_located
 from diffusion_jax.storage.samples import write_samples
+from diffusion_jax.weights import digest
 
 CLIPS: dict[str, Clip] = {"none": False, "plain": True, "dynamic": Threshold()}
 
 
 def run(flags: argparse.Namespace) -> int:
-    enable_compilation_cache()
-    count, rng = flags.num_samples or DEFAULT_NUM_SAMPLES, key_of(flags)
-    mesh = parallel.local_mesh()
-    if flags.batch_size:
-        parallel.check_batch_size(mesh, "--batch_size", flags.batch_size)
-    params = load_located(source_of(flags))
-    spec, plan = params.spec, _plan(params.spec, flags)
-    default = f"samples_seed{flags.seed or 0}.{'npz' if spec.scaling else 'png'}"
-    output, guidance = local_path(flags.output or default), flags.guidance
-    labels = _labels(spec, flags.labels, rng, count)
+    with on_all_hosts(flags, to_save_memory="lower --batch_size"):
+        _draw(flags)
+    return 0
 
-    say(f"Devices: {parallel.describe(mesh)}, computing in {params.spec.network.compute_dtype}")
+
+def _draw(flags: argparse.Namespace) -> None:
+    mesh, count = parallel.whole_mesh(), flags.num_samples or DEFAULT_NUM_SAMPLES
+    with hosts.together():
+        rng = key_of(flags)
+        if flags.batch_size:
+            parallel.check_batch_size(mesh, "--batch_size", flags.batch_size)
+        params = load_located(source_of(flags))
+        spec, plan = params.spec, _plan(params.spec, flags)
+        default = f"samples_seed{flags.seed or 0}.{'npz' if spec.scaling else 'png'}"
+        output, labels = place_of(flags.output or default), _labels(spec, flags.labels, rng, count)
+        if isinstance(output, Remote) and output.names():
+            raise InputError(f"{output} is not empty; choose a new folder for the samples")
+    if hosts.count() > 1:
+        hosts.require_same("models", digest(params.weights), "give each the same one")
+
+    say(f"Devices: {parallel.describe(mesh)}, computing in {spec.network.compute_dtype}")
     say(f"Drawing {count:,} samples with {plan.sampler} in {plan.levels.num_steps:,} steps")
     evaluations = count * plan.levels.num_steps
     with contextlib.closing(Progress("Denoising steps", evaluations)) as progress:
@@ -54,11 +65,15 @@ def run(flags: argparse.Namespace) -> int:
             flags.batch_size,
             on_progress=lambda fraction: progress.show(int(fraction * evaluations)),
             labels=labels,
-            guidance=1.0 if guidance is None else guidance,
+            guidance=1.0 if flags.guidance is None else flags.guidance,
         )
-        write_samples(output, (count, *spec.shape), images, spec.scaling, labels=labels)
+        if hosts.is_leader():
+            write_samples(output.local, (count, *spec.shape), images, spec.scaling, labels=labels)
+            output.publish()
+        else:
+            collections.deque(images, maxlen=0)
+    hosts.exchange("written")
     say(f"Samples: {output}")
-    return 0
 
 
 def _labels(

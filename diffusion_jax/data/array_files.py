@@ -1,7 +1,6 @@
 """Finding one array in an `.npy` or `.npz` file, and mapping it. Pickles are never read."""
 
 import contextlib
-import os
 import shutil
 import zipfile
 import zlib
@@ -15,7 +14,7 @@ from numpy.lib.npyio import NpzFile
 
 from diffusion_jax.data.entries import require_cache_space
 from diffusion_jax.errors import InputError, gist
-from diffusion_jax.files import replacing
+from diffusion_jax.files import PARTIAL, replacing
 
 BYTES_AT_ONCE = 2**24
 
@@ -27,7 +26,7 @@ def unpack(path: Path, key: str, copy: Path) -> Path:
         if isinstance(loaded, NpzFile):
             with loaded, _member(path, key) as (member, size):
                 require_cache_space(copy.parent, size)
-                with _durably(copy) as file:
+                with _writing(copy) as file:
                     shutil.copyfileobj(member, file, BYTES_AT_ONCE)
             found, loaded = copy, np.load(copy, mmap_mode="r", allow_pickle=False)
         elif key:
@@ -37,7 +36,7 @@ def unpack(path: Path, key: str, copy: Path) -> Path:
     if loaded.flags.c_contiguous:
         return found
     require_cache_space(copy.parent, loaded.nbytes)  # Fortran's order, as MATLAB's arrays have
-    with _durably(copy) as file:
+    with _writing(copy) as file:
         header = np.lib.format.header_data_from_array_1_0(loaded) | {"fortran_order": False}
         np.lib.format.write_array_header_2_0(file, header)
         for piece in pieces(loaded):
@@ -86,13 +85,11 @@ def _shape_of(archive: zipfile.ZipFile, name: str) -> tuple[int, ...]:
 
 
 @contextlib.contextmanager
-def _durably(path: Path) -> Iterator[IO[bytes]]:
-    for left_by_a_kill in path.parent.glob(".partial-*"):
+def _writing(path: Path) -> Iterator[IO[bytes]]:
+    for left_by_a_kill in path.parent.glob(f"{PARTIAL}*"):
         left_by_a_kill.unlink()
     with replacing(path) as partial, partial.open("wb") as file:
         yield file
-        file.flush()
-        os.fsync(file.fileno())
 
 
 @contextlib.contextmanager
@@ -105,6 +102,6 @@ def _reading(path: Path) -> Iterator[None]:
         if "object" in str(error).lower():
             raise InputError(
                 f"{path} holds pickled objects, which could run code, or is not a NumPy file; "
-                "save one array of numbers, as np.save(path, np.stack(examples)) does"
+                "save examples as np.stack(examples), and names as labels.astype(str)"
             ) from None
         raise InputError(f"{path} is damaged or cut short ({gist(error)}); save it again") from None

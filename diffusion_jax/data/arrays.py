@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int, Num
@@ -18,28 +17,28 @@ from diffusion_jax.scaling import MAX_MAGNITUDE, Scaling, measure_scaling
 
 Examples = Num[np.ndarray, "examples height width channels"]
 
-MAX_CLASSES = 100_000
+MAX_CLASS_NUMBER = 100_000
 
 
 def open_arrays(path: Path, key: str, label_key: str, channel_axis: int | None) -> Dataset:
     status = path.stat()
     version = f"{status.st_size}/{status.st_mtime_ns}/{status.st_ctime_ns}"
 
-    def mapped(file: str | Path) -> Examples:
-        return _as_examples(path, np.asarray(np.load(file, mmap_mode="r")), channel_axis)
-
-    with locked_entry("arrays", str(path), key, channel_axis) as folder:
-
-        def summarise() -> dict[str, Any]:
-            file = array_files.unpack(path, key, folder / "array.npy")
-            scaling = measure_scaling(_checked_pieces(path, mapped(file)))
-            return {"copied": file != path, "scaling": dataclasses.astuple(scaling)}
-
-        summary = remembered(folder, version, summarise)
-        examples = mapped(folder / "array.npy" if summary["copied"] else path)
+    with locked_entry("arrays", str(path), key) as folder:
+        copy, note = folder / "array.npy", folder / "file.json"
+        if not copy.exists():  # either none is needed, which is quick to find, or it was deleted
+            note.unlink(missing_ok=True)
+        copied = remembered(note, version, lambda: array_files.unpack(path, key, copy) == copy)
+        array = np.asarray(np.load(copy if copied else path, mmap_mode="r"))
+        examples = _as_examples(path, array, channel_axis)
+        scaling = remembered(
+            folder / f"scaling_{channel_axis}.json",
+            version,
+            lambda: dataclasses.astuple(measure_scaling(_checked_pieces(path, examples))),
+        )
     count = len(examples)
     classes, labels = _classes(path, label_key, count)
-    scaling = Scaling(*map(tuple, summary["scaling"]))
+    scaling = Scaling(*map(tuple, scaling))
     return Dataset(examples, np.arange(count), labels, lots_by_position(count), classes, scaling)
 
 
@@ -62,7 +61,8 @@ def _as_examples(path: Path, array: np.ndarray, channel_axis: int | None) -> Exa
             )
         return array[..., None]
     _, first, middle, last = array.shape
-    if channel_axis is None and (first != middle == last > 1 or 2 * first <= min(middle, last)):
+    square, few = first != middle == last > 1, 2 * first <= min(middle, last)
+    if channel_axis is None and (square or few or middle == 1 < first < last):
         raise InputError(
             f"{holds}, whose channels may come first; set data.channel_axis to 1 for {first} "
             f"channels of {middle}×{last}, or to -1 for {last} channels of {first}×{middle}"
@@ -87,18 +87,22 @@ def _checked_pieces(path: Path, examples: Examples) -> Iterator[Float[np.ndarray
 
 
 def _classes(path: Path, key: str, count: int) -> tuple[tuple[str, ...], Int[np.ndarray, " count"]]:
-    """Whole numbers stay the classes' numbers. Names are numbered in their order."""
+    """Labels from 0 up stay the classes' numbers. Any others are names, numbered in order."""
     if not key:
         return (), np.full(count, NO_CLASS, np.int32)
-    labels = array_files.read_whole(path, key)
+    labels: np.ndarray = array_files.read_whole(path, key)
     if labels.shape in ((count,), (count, 1)):
         labels = labels.ravel()
-        if labels.dtype.kind in "SU":
-            names, numbers = np.unique(labels.astype(str), return_inverse=True)
-            return tuple(names.tolist()), numbers.astype(np.int32)
-        if labels.dtype.kind in "biuf" and np.isin(labels, range(NO_CLASS, MAX_CLASSES)).all():
-            return tuple(map(str, range(int(labels.max()) + 1))), labels.astype(np.int32)
+        if labels.dtype.kind == "S":
+            labels = np.strings.decode(labels, "utf-8", "backslashreplace")
+        if labels.dtype.kind in "biuf" and (labels % 1 == 0).all():
+            labels = labels.astype(np.int64)
+            if 0 <= labels.min() <= labels.max() < MAX_CLASS_NUMBER:
+                return tuple(map(str, range(labels.max() + 1))), labels.astype(np.int32)
+        if labels.dtype.kind in "iU":
+            names, numbers = np.unique(labels, return_inverse=True)
+            return tuple(map(str, names.tolist())), numbers.astype(np.int32)
     raise InputError(
-        f"{key!r} in {path} is {labels.dtype}{labels.shape}; labels must be {count} names, "
-        f"or whole numbers from 0 to {MAX_CLASSES - 1}"
+        f"{key!r} in {path} is {labels.dtype}{labels.shape}; labels must be {count} names "
+        "or whole numbers"
     )

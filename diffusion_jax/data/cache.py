@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
+import PIL
 from jaxtyping import Int, UInt8, UInt64
 
 from diffusion_jax.data.dataset import Shape
@@ -26,7 +27,7 @@ from diffusion_jax.progress import Progress
 
 Stamps = UInt64[np.ndarray, " files"]
 
-DECODER_VERSION = 2  # raise it when the same file would decode to other pixels
+DECODER_VERSION = 3  # raise it when the same file would decode to other pixels
 PIXELS, JOURNAL = "pixels.u8", "journal.jsonl"
 SECONDS_BETWEEN_COMMITS = 5
 
@@ -75,7 +76,8 @@ def decoded(files: ImageFiles, shape: Shape, workers: Workers) -> Decoded:
 
 def _recover(folder: Path, shape: Shape) -> tuple[Stamps, dict[int, str]]:
     """Each row's stamp, and the damaged files'. Cuts off whatever a kill left unfinished."""
-    held, damaged, rows, whole = [np.empty(0, np.uint64)], {}, 0, 0
+    held, rows, whole = [np.empty(0, np.uint64)], 0, 0
+    damaged: dict[int, str] = {}
     with (folder / JOURNAL).open("a+b") as journal, (folder / PIXELS).open("ab") as pixels:
         journal.seek(0)
         with contextlib.suppress(ValueError):
@@ -85,7 +87,8 @@ def _recover(folder: Path, shape: Shape) -> tuple[Stamps, dict[int, str]]:
                 if not line.endswith(b"\n") or end > pixels.tell():
                     break
                 held.append(np.array(commit["rows"], np.uint64))
-                damaged.update(commit["damaged"])
+                # A newer Pillow may read what an older one could not.
+                damaged.update(commit["damaged"] if commit["pillow"] == PIL.__version__ else ())
                 rows, whole = rows + len(held[-1]), whole + len(line)
         journal.truncate(whole)
         pixels.truncate(rows * math.prod(shape))
@@ -116,7 +119,8 @@ def _append(folder: Path, stamps: Stamps, results: Iterator[bytes | Unreadable])
                     break
             pixels.flush()
             os.fsync(pixels.fileno())
-            print(json.dumps({"rows": rows, "damaged": damaged}), file=journal, flush=True)
+            commit = {"rows": rows, "damaged": damaged, "pillow": PIL.__version__}
+            print(json.dumps(commit), file=journal, flush=True)
     return passing
 
 

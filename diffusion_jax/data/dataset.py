@@ -26,6 +26,7 @@ class Dataset:
     classes: tuple[str, ...] = ()
     scaling: Scaling | None = None  # None for images, which are stored as uint8
     unreadable: tuple[str, ...] = dataclasses.field(default=(), repr=False)  # each name, and why
+    other_splits: tuple[str, ...] = ()  # of a TFDS source: those that share no example with this
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -16,7 +16,7 @@ from diffusion_jax.data.plain_jpeg import MAX_PLAIN_BYTES, read_plain_jpeg
 File = str | bytes  # a path, or the contents
 
 # Not all that Pillow reads: it would hand PostScript to Ghostscript to run.
-FORMATS = ("JPEG", "PNG", "WEBP", "HEIF", "AVIF", "TIFF", "BMP", "GIF", "PPM", "JPEG2000")
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "HEIF")
 MAX_PIXELS = 500_000_000  # the largest cameras give 400 million, by shifting the sensor
 # These are TIFF files, in which Pillow would find only a thumbnail.
 CAMERA_RAW = (".3fr", ".arw", ".cr2", ".dng", ".erf", ".iiq", ".nef", ".nrw", ".pef", ".srw")
@@ -35,6 +35,9 @@ UPRIGHT = {  # by EXIF orientation; those from 5 swap the sides
 
 def set_up_pillow() -> None:
     """These settings are global, so they are only for a process of our own."""
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow refuses twice this
     PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # editors write megabytes of XMP
     warnings.simplefilter("ignore")
@@ -54,8 +57,7 @@ def decode(file: File, shape: Shape) -> bytes:
         # A JPEG decodes far faster at an eighth of its size. Twice ours leaves room to antialias.
         image.draft(None, (2 * max(height, width),) * 2)
         image.load()
-        shown = _upright(image)
-        small = fit(_opaque_8_bit(shown), height, width)
+        small = fit(_upright(_opaque(_in_8_bits(image)), _orientation(image)), height, width)
         if to_srgb := _to_srgb(image.info.get("icc_profile"), small.mode):
             small = to_srgb.apply(small)
         return small.convert("L" if channels == 1 else "RGB").tobytes()
@@ -79,18 +81,10 @@ def is_colour(file: File) -> bool:
         return Image.getmodebase(image.mode) != "L"
 
 
-@functools.cache
-def _add_heif() -> None:
-    import pillow_heif
-
-    pillow_heif.register_heif_opener()
-
-
 @contextlib.contextmanager
 def _opened(file: File) -> Iterator[Image.Image]:
     if isinstance(file, str) and os.path.splitext(file)[1].lower() in CAMERA_RAW:
         raise ValueError("a camera's raw file; export it as JPEG or TIFF")
-    _add_heif()
     try:
         image = Image.open(file if isinstance(file, str) else io.BytesIO(file), formats=FORMATS)
     except Image.UnidentifiedImageError:
@@ -107,23 +101,32 @@ def _orientation(image: Image.Image) -> int:
     return orientation if orientation in UPRIGHT else 1
 
 
-def _upright(image: Image.Image) -> Image.Image:
+def _upright(image: Image.Image, orientation: int) -> Image.Image:
     """`ImageOps.exif_transpose` also writes the EXIF again, which fails on many a real photo's."""
-    turn = UPRIGHT.get(_orientation(image))
+    turn = UPRIGHT.get(orientation)
     return image if turn is None else image.transpose(turn)
 
 
-def _opaque_8_bit(image: Image.Image) -> Image.Image:
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion would clip deep grey at 255, not scale it."""
+    if image.mode != "F" and not image.mode.startswith("I"):
+        return image
+    tags, values = getattr(image, "tag_v2", {}), np.asarray(image)  # only a TIFF has tags
+    bits = tags.get(ExifTags.Base.BitsPerSample, (16,))[0]
+    share = values / np.float32(1 if image.mode == "F" else 2**bits - 1)
+    if (image.mode != "F" and bits > 16) or not -0.5 <= share.min() <= share.max() <= 1.5:
+        raise ValueError("its values are not shades from black to white; save it as an array")
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # zero is white
+        share = 1 - share
+    share[values == image.info.get("transparency", np.nan)] = 1
+    return Image.fromarray(np.rint(np.clip(share, 0, 1) * 255).astype(np.uint8))
+
+
+def _opaque(image: Image.Image) -> Image.Image:
     """In L, RGB or CMYK, whichever its colour profile would be for. Transparency shows white."""
     mode = (
         "CMYK" if image.mode == "CMYK" else "L" if Image.getmodebase(image.mode) == "L" else "RGB"
     )
-    if image.mode == "F" or image.mode.startswith("I"):
-        # Pillow's own conversion would clip these at 255, not scale them.
-        share = np.asarray(image, np.float32) / (1 if image.mode == "F" else 65535)
-        if not -0.5 <= share.min() <= share.max() <= 1.5:
-            raise ValueError("its values are not shades from black to white; save it as an array")
-        image = Image.fromarray(np.rint(np.clip(share, 0, 1) * 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == mode else image.convert(mode)

@@ -30,9 +30,8 @@ def locked_entry(*identity: object) -> Iterator[Path]:
         lock.release()
 
 
-def remembered(folder: Path, version: str, compute: Callable[[], Any]) -> Any:
+def remembered(path: Path, version: str, compute: Callable[[], Any]) -> Any:
     """`compute()` as JSON gives it back, computed again only for another version."""
-    path = folder / "summary.json"
     with contextlib.suppress(FileNotFoundError, ValueError):
         stored_version, value = json.loads(path.read_bytes())
         if stored_version == version:

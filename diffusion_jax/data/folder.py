@@ -24,6 +24,7 @@ CLUTTER = {
     *("thumbs.db", "ehthumbs.db", "desktop.ini", "$recycle.bin", "system volume information"),
     *("__macosx", "icon\r", "lost+found", "@eadir", "#recycle", "@__thumb"),
 }
+SPLITS = {"train", "test", "val", "valid", "validation"}
 
 
 def open_folder(folder: Path, wanted: Wanted, workers: Workers) -> Dataset:
@@ -83,19 +84,28 @@ def _walk(
             continue
         if stat.S_ISREG(status.st_mode):
             yield name + entry, status
-        elif stat.S_ISDIR(status.st_mode):
+        elif stat.S_ISDIR(status.st_mode) and not _is_alias(root, name + entry):
             yield from _walk(root, f"{name}{entry}/", visited)
 
 
+def _is_alias(root: str, name: str) -> bool:
+    """Whether it is a link to a folder that is walked under its own name."""
+    real = Path(os.path.realpath(root + name))
+    inside = os.path.islink(root + name) and real.is_relative_to(root)
+    return inside and not any(part[0] == "." for part in real.relative_to(root).parts)
+
+
 def _classes(names: list[str]) -> tuple[tuple[str, ...], Int[np.ndarray, " examples"]]:
-    """The subfolders of the deepest folder that holds every image."""
+    """The subfolders of the deepest folder that holds every image, or of its splits."""
     shared = posixpath.commonpath([posixpath.dirname(name) for name in (names[0], names[-1])])
     above = len(shared) + bool(shared)
+    by_split = all(name[above:].partition("/")[0].lower() in SPLITS for name in names)
     numbers: dict[str, int] = {}
     labels = np.full(len(names), NO_CLASS, np.int32)
     for place, name in enumerate(names):
-        if (end := name.find("/", above)) > 0:
-            labels[place] = numbers.setdefault(name[above:end], len(numbers))
+        folders = name[above:].split("/")[:-1]
+        if folders := folders[1:] if by_split else folders:
+            labels[place] = numbers.setdefault(folders[0], len(numbers))
     # As they would be typed: macOS stores accents apart, and a name need not be valid text.
     typed = (name.encode(errors="backslashreplace").decode() for name in numbers)
     return tuple(unicodedata.normalize("NFC", name) for name in typed), labels

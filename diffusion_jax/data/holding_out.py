@@ -11,7 +11,8 @@ MIN_TO_SPARE_ONE = 10  # examples, of the data or of a class
 def hold_out(dataset: Dataset, count: int) -> tuple[Dataset, Dataset]:
     """The rest, and the `count` with the lowest lots.
 
-    So when examples are added, none that was trained on becomes held out.
+    So when examples are added, none that was trained on becomes held out, unless its class
+    has only now stopped being rare.
     """
     if count >= len(dataset):
         raise InputError(

@@ -17,6 +17,7 @@ from diffusion_jax.data.workers import Unreadable, Workers
 FILES_MEASURED = 256
 MAX_KEPT_PIXELS = 256 * 256  # images of one size up to this were made for training
 SIDE_OF_PHOTOS = 64  # the shorter one, for any others
+MAX_ASPECT = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +28,10 @@ class Wanted:
     channels: int | None = None
 
 
+class _NoImages(Exception):
+    pass
+
+
 def shape_for(files: ImageFiles, wanted: Wanted, workers: Workers) -> Shape:
     def survey() -> Shape:
         size = wanted.size or suited_size(_some_sizes(files, workers))
@@ -34,20 +39,26 @@ def shape_for(files: ImageFiles, wanted: Wanted, workers: Workers) -> Shape:
 
     if wanted.size and wanted.channels:
         return survey()
-    with locked_entry(DECODER_VERSION, files.source, dataclasses.astuple(wanted)) as folder:
-        return tuple(remembered(folder, hashlib.sha256(files.stamps.data).hexdigest(), survey))
+    version = hashlib.sha256(files.stamps.data).hexdigest()
+    try:
+        with locked_entry(DECODER_VERSION, files.source, dataclasses.astuple(wanted)) as folder:
+            return tuple(remembered(folder / "shape.json", version, survey))
+    except _NoImages:
+        return 1, 1, 1  # not remembered; decoding will say what is wrong with each file
 
 
 def suited_size(sizes: list[tuple[int, int]]) -> tuple[int, int]:
     """The size that most images share, made smaller if it is large; or else a square."""
-    ((common, count),) = collections.Counter(sizes or [(1, 1)]).most_common(1)
+    ((common, count),) = collections.Counter(sizes).most_common(1)
     if count <= len(sizes) / 2:
         side = min(SIDE_OF_PHOTOS, statistics.median_low(map(min, sizes)))
         return side, side
     if math.prod(common) <= MAX_KEPT_PIXELS:
         return common
     # Whole eights, so that three halvings are even.
-    height, width = (8 * round(side * SIDE_OF_PHOTOS / min(common) / 8) for side in common)
+    height, width = (
+        8 * round(min(side / min(common), MAX_ASPECT) * SIDE_OF_PHOTOS / 8) for side in common
+    )
     return height, width
 
 
@@ -59,7 +70,7 @@ def _some_sizes(files: ImageFiles, workers: Workers) -> list[tuple[int, int]]:
         results = workers.map(size_of, files.at(np.sort(places)), files.bytes_each)
         if sizes := [size for size in results if not isinstance(size, Unreadable)]:
             return sizes
-    return []
+    raise _NoImages
 
 
 def _any_colour(files: ImageFiles, workers: Workers) -> bool:

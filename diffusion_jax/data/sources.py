@@ -42,6 +42,7 @@ def open_dataset(
       channel_axis: 1 for an array whose channels come first, or -1 for last.
       workers: processes that decode images; by default, one for each core.
     """
+    channels = None if channels is None else require_count("channels", channels, MAX_SIDE)
     name, wanted = os.fspath(source), Wanted(_sides(image_size), channels)
     if not name:
         raise InputError(f"this config has no data.source; {HOW_TO_NAME_ONE}")
@@ -59,6 +60,8 @@ def open_dataset(
         return open_tfds(request, wanted, workers)
     if not (folder := local_path(name)).is_dir():
         raise InputError(f"{name!r} is not a folder or an array file; {HOW_TO_NAME_ONE}")
+    if key or label_key or channel_axis:
+        raise InputError(f"{name} is a folder, which has no keys or channel axis; leave them unset")
     with Workers(workers) as pool:
         return open_folder(folder, wanted, pool)
 

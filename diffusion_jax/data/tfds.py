@@ -27,7 +27,6 @@ ALTERNATIVES = (
     "set data.data_dir to a prepared copy, pass --config.data.source=FOLDER_OF_IMAGES, "
     "or try --config=quickstart, which downloads nothing"
 )
-MANIFEST = "manifest.json"  # what the child found; with it, a later start needs no child
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,13 +46,18 @@ def open_tfds(request: Request, wanted: Wanted, workers: int | None) -> Dataset:
     data_dir = request.data_dir or os.environ.get("TFDS_DATA_DIR", "")
     if data_dir and "://" not in data_dir:
         data_dir = os.path.abspath(os.path.expanduser(data_dir))
-    fields = dataclasses.asdict(request) | {"data_dir": data_dir}, dataclasses.astuple(wanted)
-    with locked_entry(DECODER_VERSION, "tfds", *fields) as folder:
+    fields = dataclasses.asdict(request) | {"data_dir": data_dir}
+    with locked_entry(DECODER_VERSION, "tfds", fields) as folder:
         try:
-            return _from_manifest(request, folder / MANIFEST)
+            return _from_manifest(request, folder / manifest_name(wanted))
         except _Stale:
-            _run_child(request.name, [*fields, workers, str(folder / MANIFEST)])
-            return _from_manifest(request, folder / MANIFEST)
+            _run_child(request.name, [fields, dataclasses.astuple(wanted), workers, str(folder)])
+            return _from_manifest(request, folder / manifest_name(wanted))
+
+
+def manifest_name(wanted: Wanted) -> str:
+    """A manifest holds what the child found. With it, a later start needs no child."""
+    return "_".join(map(str, [*(wanted.size or ["any"]), wanted.channels or "any"])) + ".json"
 
 
 def stamp_of(info_file: str) -> int:
@@ -81,7 +85,16 @@ def _from_manifest(request: Request, path: Path) -> Dataset:
     if len(unreadable) == len(labels):
         raise InputError(f"tfds:{request.name} holds no readable image ({unreadable[0]})")
     lots, classes = lots_by_position(len(labels)), tuple(manifest["classes"])
-    dataset = Dataset(images.pixels, images.rows, labels, lots, classes, unreadable=unreadable)
+    dataset = Dataset(
+        images.pixels,
+        images.rows,
+        labels,
+        lots,
+        classes,
+        None,
+        unreadable,
+        tuple(manifest["other_splits"]),
+    )
     return dataset.subset(np.flatnonzero(images.rows >= 0))
 
 

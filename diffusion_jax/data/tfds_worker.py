@@ -23,7 +23,7 @@ from tensorflow_datasets.proto import tf_example_pb2
 from diffusion_jax.data.cache import ImageFiles, decoded
 from diffusion_jax.data.dataset import NO_CLASS
 from diffusion_jax.data.sizing import Wanted, shape_for
-from diffusion_jax.data.tfds import ALTERNATIVES, Request, stamp_of
+from diffusion_jax.data.tfds import ALTERNATIVES, Request, manifest_name, stamp_of
 from diffusion_jax.data.workers import Workers
 from diffusion_jax.errors import InputError
 from diffusion_jax.files import replacing
@@ -77,7 +77,16 @@ def prepare(request: Request, wanted: Wanted, workers: Workers) -> dict[str, Any
         "stamp": stamp,
         "classes": features[label_key].names if label_key else [],
         "labels": labels.tolist(),
+        "other_splits": [
+            str(name)
+            for name, other in builder.info.splits.items()
+            if not _shards(other) & _shards(split)
+        ],
     }
+
+
+def _shards(split: tfds.core.SplitInfo) -> set[str]:
+    return {shard.filename for shard in split.file_instructions}
 
 
 def _flattened(features: tfds.features.FeaturesDict, above: str = "") -> Iterator[tuple[str, Any]]:
@@ -173,13 +182,15 @@ def _explain(name: str, error: Exception) -> str:
 
 
 def main() -> None:
-    fields, (size, channels), count, manifest_file, error_file = json.loads(sys.argv[1])
-    request = Request(**fields)
+    fields, (size, channels), count, folder, error_file = json.loads(sys.argv[1])
+    request, wanted = Request(**fields), Wanted(size and tuple(size), channels)
     try:
         with Workers(count) as workers:
-            manifest = prepare(request, Wanted(size and tuple(size), channels), workers)
-        with replacing(Path(manifest_file)) as partial:
-            partial.write_text(json.dumps(manifest))
+            manifest = prepare(request, wanted, workers)
+        # A resumed run asks for the shape that its first start found.
+        for asked in (wanted, Wanted(manifest["shape"][:2], manifest["shape"][2])):
+            with replacing(Path(folder, manifest_name(asked))) as partial:
+                partial.write_text(json.dumps(manifest))
     except Exception as error:  # a builder can raise anything, and the parent reports it
         Path(error_file).write_text(_explain(request.name, error), encoding="utf-8")
         sys.exit(1)

@@ -53,7 +53,7 @@ class Workers:
         except (BrokenExecutor, MemoryError):
             raise InputError(
                 "a process that reads images died, most likely for lack of memory; run the same "
-                "command again to go on from there, with fewer if LOKY_MAX_CPU_COUNT says so"
+                "command to go on, and set LOKY_MAX_CPU_COUNT for fewer processes"
             ) from None
 
     @functools.cached_property

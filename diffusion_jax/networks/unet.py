@@ -31,6 +31,9 @@ class Architecture:
     groups: Annotated[int, Ge(1)] = 32
     dropout: Annotated[float, Ge(0), Lt(1)] = 0.1
     dtype: ComputeDtype = "auto"
+    remat: bool = (
+        False  # compute each block again for its gradient, in place of keeping its insides
+    )
     # Where diffusers' default UNet departs from the paper's, it has 8, 1e-5, 0 and 1 for these.
     head_channels: Annotated[int, Ge(1)] | None = None  # None is one attention head
     norm_epsilon: Annotated[float, Gt(0)] = 1e-6
@@ -87,11 +90,14 @@ class UNet(nn.Module):
         if self.classes:
             embedding = blocks.ClassEmbedding(self.classes, name=CLASS_LAYER)(embedding, labels)
 
+        residual_block = nn.remat(blocks.ResidualBlock) if arch.remat else blocks.ResidualBlock
+        attention_block = nn.remat(blocks.AttentionBlock) if arch.remat else blocks.AttentionBlock
+
         def block(h: Features, width: int, name: str, attend: bool) -> Features:
-            residual = blocks.ResidualBlock(width, norm, arch.dropout, name=name)
+            residual = residual_block(width, norm, arch.dropout, name=name)
             h = residual(h, embedding, dropout_keys)
             if attend:
-                h = blocks.AttentionBlock(norm, arch.head_channels, name=f"{name}_attention")(h)
+                h = attention_block(norm, arch.head_channels, name=f"{name}_attention")(h)
             return h
 
         h = conv(x.astype(arch.compute_dtype), arch.channels, "conv_in")

@@ -1,98 +1,125 @@
-"""Orbax checkpoints. docs/training.md gives the format."""
+"""Orbax checkpoints. docs/training.md gives the format.
+
+Every host holds the whole state. So one writes it and each reads it, and none waits for another.
+"""
 
 import contextlib
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
-from jax.sharding import Sharding
-from orbax.checkpoint.checkpoint_managers import LatestN
 
-from diffusion_jax import parallel
 from diffusion_jax.config import parse
 from diffusion_jax.errors import InputError, gist
 from diffusion_jax.files import require_space
 from diffusion_jax.model import Params, weight_shapes
+from diffusion_jax.places import Place
 from diffusion_jax.spec import Spec
+from diffusion_jax.storage import checkpoint_folders
 from diffusion_jax.storage.records import require_version
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
-Trees = Mapping[str, Any]  # named pytrees of arrays; each can be restored alone
+Trees = Mapping[str, Any]  # named pytrees of host arrays; each can be restored alone
 
 
-class CheckpointWriter:
-    """Saves in the background. `close` waits for the last save, and raises if it failed."""
-
-    def __init__(self, workdir: Path, keep: int) -> None:
-        self._keep, self._policy = keep, LatestN(keep)
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=self._policy, cleanup_tmp_directories=True
+class Damaged(InputError):
+    def __init__(self, checkpoint: object, cause: str) -> None:
+        super().__init__(
+            f"{checkpoint} cannot be read ({cause}); "
+            "if it is damaged, move it away and the one before it will be used"
         )
-        self._folder = workdir / "checkpoints"
-        self._manager = ocp.CheckpointManager(self._folder, options=options)
+        self.cause = cause
 
-    def save(
-        self, step: int, spec: Spec, about: Mapping[str, Any], trees: Trees, prune: bool = True
-    ) -> None:
-        self._policy.n = self._keep if prune else None
-        record = {"format_version": FORMAT_VERSION, "spec": spec.stored_fields(), **about}
-        arrays = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
-        items = ocp.args.Composite(record=ocp.args.JsonSave(record), **arrays)
-        with self._saving():
-            self._manager.wait_until_finished()
+
+def write(workdir: Place, step: int, spec: Spec, about: Mapping[str, Any], trees: Trees) -> None:
+    record = {
+        "format_version": FORMAT_VERSION,
+        "spec": spec.stored_fields(),
+        "crc32": {name: _checksum(tree) for name, tree in trees.items()},
+        **about,
+    }
+    try:
+        with checkpoint_folders.changing(workdir, str(step)) as checkpoint:
             # Asked first, because Orbax answers a full disk with a traceback for every array.
-            require_space(self._folder, sum(leaf.nbytes for leaf in jax.tree.leaves(trees)))
-            self._manager.save(step, args=items, force=True)
+            require_space(checkpoint.local.parent, sum(x.nbytes for x in jax.tree.leaves(trees)))
+            checkpoint.local.mkdir()
+            _save(ocp.JsonCheckpointHandler, checkpoint.local / "record", ocp.args.JsonSave(record))
+            for name, tree in trees.items():
+                _save(
+                    ocp.StandardCheckpointHandler,
+                    checkpoint.local / name,
+                    ocp.args.StandardSave(tree),
+                )
+            checkpoint.publish()
+            checkpoint.release()
+    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
+        with contextlib.suppress(OSError, InputError):
+            checkpoint_folders.clear_unfinished(workdir)
+        raise InputError(
+            f"a checkpoint could not be saved in {workdir} ({gist(error)}); "
+            "earlier ones are whole, so make room and run the same command again"
+        ) from error
 
-    def close(self) -> None:
-        with self._saving():
-            self._manager.close()
 
-    @contextlib.contextmanager
-    def _saving(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
-            raise InputError(
-                f"a checkpoint could not be saved in {self._folder} ({gist(error)}); "
-                "earlier ones are whole, so make room and run the same command again"
-            ) from error
-
-
-def read_record(checkpoint: Path) -> dict[str, Any]:
-    with _reading(checkpoint):
-        record = ocp.Checkpointer(ocp.JsonCheckpointHandler()).restore(checkpoint / "record")
+def read_record(checkpoint: Place) -> dict[str, Any]:
+    path = (checkpoint / "record").fetch()
+    with _reading(checkpoint), _checkpointer(ocp.JsonCheckpointHandler) as reader:
+        record = reader.restore(path)
         version = record["format_version"]
     require_version(checkpoint, version, FORMAT_VERSION)
     return record
 
 
-def restore(checkpoint: Path, like: Trees, sharding: Sharding) -> Trees:
-    """Trees with the shapes of `like`, whichever devices saved them."""
-    targets = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), like
-    )
-    with _reading(checkpoint), ocp.StandardCheckpointer() as reader:
-        return {name: reader.restore(checkpoint / name, tree) for name, tree in targets.items()}
+def restore(checkpoint: Place, record: Mapping[str, Any], like: Trees) -> Trees:
+    """Trees with the shapes of `like`, on the host, whichever devices saved them."""
+    trees = {}
+    for name, shapes in like.items():
+        path = (checkpoint / name).fetch()
+        target = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), shapes)
+        with _reading(checkpoint), _checkpointer(ocp.StandardCheckpointHandler) as reader:
+            trees[name] = reader.restore(path, args=ocp.args.StandardRestore(target))
+            if jax.tree.map(np.shape, trees[name]) != jax.tree.map(np.shape, target):
+                raise ValueError(f"{name} is not of the network that the record describes")
+            # Version 1 has no checksums.
+            if "crc32" in record and record["crc32"][name] != _checksum(trees[name]):
+                raise ValueError(f"{name} has changed since it was saved")
+        (checkpoint / name).release()
+    return trees
 
 
-def read_model(checkpoint: Path) -> Params:
+def read_model(checkpoint: Place) -> Params:
     """The EMA weights, on the host."""
-    spec = parse(Spec, read_record(checkpoint)["spec"], "spec")
-    device = parallel.replicated(parallel.local_mesh(1))
-    weights = restore(checkpoint, {"ema": weight_shapes(spec)}, device)["ema"]
-    return Params(jax.device_get(weights), spec)
+    record = read_record(checkpoint)
+    spec = parse(Spec, record["spec"], "spec")
+    return Params(restore(checkpoint, record, {"ema": weight_shapes(spec)})["ema"], spec)
+
+
+def _save(handler: type, path: Path, item: ocp.args.CheckpointArgs) -> None:
+    with _checkpointer(handler) as writer:
+        writer.save(path, args=item)
+
+
+def _checkpointer(handler: type) -> ocp.Checkpointer:
+    here = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=here, active_processes={here})
+    return ocp.Checkpointer(handler(multiprocessing_options=alone), multiprocessing_options=alone)
+
+
+def _checksum(tree: Any) -> int:
+    """The sum of the leaves' CRCs, which does not depend on their order."""
+    return sum(zlib.crc32(np.ascontiguousarray(leaf).data) for leaf in jax.tree.leaves(tree))
 
 
 @contextlib.contextmanager
-def _reading(checkpoint: Path) -> Iterator[None]:
+def _reading(checkpoint: Place) -> Iterator[None]:
     try:
         yield
+    except MemoryError:
+        raise
     except Exception as error:  # Orbax wraps some read errors in a bare Exception
-        raise InputError(
-            f"{checkpoint} cannot be read ({gist(error)}); "
-            "if it is damaged, move it away and the one before it will be used"
-        ) from error
+        raise Damaged(checkpoint, gist(error)) from error

@@ -8,6 +8,7 @@ import platformdirs
 from diffusion_jax.config import parse
 from diffusion_jax.files import replacing
 from diffusion_jax.model import Params
+from diffusion_jax.places import Place
 from diffusion_jax.sampling.fitted import Fitted
 from diffusion_jax.spec import Diffusion, Spec
 from diffusion_jax.storage.records import read_versioned, write_json
@@ -25,18 +26,17 @@ class _Record:
     sampler: Fitted
 
 
-def fits_folder(source: Source) -> Path:
+def fits_place(source: Source) -> Place:
     """Where new fits go. The hub's cache is not ours to write in, and may be emptied."""
-    return (
-        platformdirs.user_data_path("diffusion_jax") if source.on_hub else source.folder
-    ) / FOLDER
+    ours = Place(platformdirs.user_data_path("diffusion_jax"))
+    return (ours if source.on_hub else source.place) / FOLDER
 
 
 def with_stored_fits(source: Source, params: Params) -> Spec:
     """Ours are read first, so that the user's own take their place."""
     checksum = digest(params.weights)
     pattern = f"{checksum[:NAME_DIGITS]}_*.json"
-    folders = dict.fromkeys([SHIPPED, source.folder / FOLDER, fits_folder(source)])
+    folders = dict.fromkeys([SHIPPED, source.folder / FOLDER, fits_place(source).fetch()])
     paths = [path for folder in folders for path in sorted(folder.glob(pattern))]
     records = [parse(_Record, read_versioned(path, FORMAT_VERSION), str(path)) for path in paths]
     fits = [record.sampler for record in records if record.diffusion == params.spec.diffusion]

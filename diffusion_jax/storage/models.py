@@ -8,11 +8,13 @@ import jax
 import numpy as np
 
 from diffusion_jax.errors import InputError, require_one_of
-from diffusion_jax.files import local_path, replacing
+from diffusion_jax.files import replacing
 from diffusion_jax.model import Params
 from diffusion_jax.networks.unet import ComputeDtype
+from diffusion_jax.places import place_of
 from diffusion_jax.storage import diffusers_models, exports, fits
-from diffusion_jax.storage.sources import Source, is_checkpoint, locate
+from diffusion_jax.storage.checkpoint_folders import is_checkpoint
+from diffusion_jax.storage.sources import Source, locate
 from diffusion_jax.weights import digest
 
 Format = Literal["safetensors", "diffusers"]
@@ -23,7 +25,7 @@ def load(source: str | os.PathLike[str], dtype: ComputeDtype | None = None) -> P
 
     Args:
       source: a workdir or one `checkpoints/<step>` folder, for its EMA weights; an export; a folder
-        that diffusers saved; or the hub id of either of the last two.
+        that diffusers saved; or the hub id of either of the last two. A folder may be in `gs://`.
       dtype: overrides the one that the network computes in.
     """
     if dtype is not None:
@@ -43,8 +45,8 @@ def load_located(source: Source, dtype: ComputeDtype | None = None) -> Params:
 def export(params: Params, folder: str | os.PathLike[str], format: Format = "safetensors") -> None:
     """Writes a model and its fitted samplers to a new or empty folder, whole or not at all."""
     require_one_of("format", format, get_args(Format))
-    path, params = local_path(folder), jax.device_get(params)
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+    place, params = place_of(folder), jax.device_get(params)
+    if (path := place.local).is_file() or place.names():
         raise InputError(f"{folder} is in use; choose a new or empty folder for the export")
     if not all(np.isfinite(weight).all() for weight in jax.tree.leaves(params)):
         raise InputError("the weights hold NaN or infinity, so they were not exported")
@@ -55,14 +57,19 @@ def export(params: Params, folder: str | os.PathLike[str], format: Format = "saf
         # Training carries the spec along, but its fits were for the weights before.
         for fit in params.spec.with_fits(digest(params.weights), []).fits:
             fits.write_fit(partial / fits.FOLDER, params, fit)
+    place.publish()
 
 
 def _read(source: Source) -> Params:
     folder = source.folder
-    if is_checkpoint(folder) or folder.match("checkpoints/[0-9]*"):  # the latter, if it is damaged
+    if is_checkpoint(source.place) or folder.match(
+        "checkpoints/[0-9]*"
+    ):  # the latter, if it is damaged
         from diffusion_jax.storage import checkpoints  # Orbax takes seconds to import
 
-        return checkpoints.read_model(folder)
+        return checkpoints.read_model(source.place)
+    if any(name.endswith(".json") for name in {*source.place.names()} - {"config.json"}):
+        source.place.fetch()
     if (folder / exports.RECORD).is_file():
         return exports.read_export(source)
     if unet := diffusers_models.unet_folder(folder):

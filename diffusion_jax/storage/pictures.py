@@ -50,7 +50,7 @@ def grid_size(shape: SamplesShape, remedy: str, columns: int | None = None) -> t
 
 def grid_of(shape: SamplesShape, batches: Iterable[HostPixels], columns: int | None) -> Image.Image:
     _, height, width, channels = shape
-    size = grid_size(shape, "write an .npz or a folder", columns)
+    size = grid_size(shape, "write an .npz file", columns)
     columns = size[0] // (width + GAP)
     grid = Image.new(MODES[channels], size, "white")
     for index, pixels in enumerate(itertools.chain.from_iterable(batches)):

@@ -29,11 +29,11 @@ def read_versioned(path: Path, readable: int) -> dict[str, Any]:
     return record
 
 
-def require_version(path: Path, version: object, readable: int) -> None:
+def require_version(path: object, version: object, readable: int) -> None:
     if version is None:
         raise InputError(f"{path} has no format_version, so diffusion_jax did not write it")
-    if version != readable:
+    if version not in range(1, readable + 1):
         raise InputError(
-            f"{path} has format version {version}, and this diffusion_jax reads version "
+            f"{path} has format version {version}, and this diffusion_jax reads up to "
             f"{readable}; upgrade diffusion_jax"
         )

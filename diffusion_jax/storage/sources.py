@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from diffusion_jax.errors import InputError
-from diffusion_jax.files import local_path
+from diffusion_jax.places import Place, place_of
+from diffusion_jax.storage.checkpoint_folders import whole_checkpoints
 
 HUB_ID = re.compile(r"(\w[\w.-]*)/\w[\w.-]*", re.ASCII)
 
@@ -15,8 +16,12 @@ HUB_ID = re.compile(r"(\w[\w.-]*)/\w[\w.-]*", re.ASCII)
 @dataclasses.dataclass(frozen=True)
 class Source:
     name: str  # as the user gave it
-    folder: Path
+    place: Place
     on_hub: bool = False
+
+    @property
+    def folder(self) -> Path:
+        return self.place.local
 
     def weights_file(self, choices: Sequence[Path]) -> Path:
         """The first of these that the model has. Only that one is downloaded."""
@@ -36,21 +41,15 @@ def locate(source: str | os.PathLike[str]) -> Source:
     if like_hub_id and not Path(like_hub_id[1]).is_dir():
         from diffusion_jax.storage import hub  # slow to import, and most runs never need it
 
-        return Source(str(source), hub.fetch_configs(str(source)), on_hub=True)
-    path = local_path(source)
-    if path.is_file():
+        return Source(str(source), Place(hub.fetch_configs(str(source))), on_hub=True)
+    return locate_folder(source)
+
+
+def locate_folder(source: str | os.PathLike[str]) -> Source:
+    place = place_of(source)
+    if place.local.is_file():
         raise InputError(f"{source} is a file; name the folder that holds the model and its config")
-    for pipeline in (path, *[path.parent] * (path.name == "unet")):
-        if (pipeline / "model_index.json").is_file():
+    for pipeline in (place, *[Place(place.local.parent)] * (place.name == "unet")):
+        if (pipeline / "model_index.json").exists():
             return Source(str(source), pipeline)
-    return Source(str(source), path if is_checkpoint(path) else latest_checkpoint(path) or path)
-
-
-def is_checkpoint(path: Path) -> bool:
-    return (path / "record" / "metadata").is_file()
-
-
-def latest_checkpoint(workdir: Path) -> Path | None:
-    """A save in progress, or cut short, has a suffix on its name, so it is not found."""
-    whole = [path for path in workdir.glob("checkpoints/*") if path.name.isdecimal()]
-    return max(whole, key=lambda path: int(path.name), default=None)
+    return Source(str(source), next(iter(whole_checkpoints(place)), place))

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
@@ -29,8 +28,10 @@ class Feed(NamedTuple):
 
 
 def feed(mesh: Mesh, spec: Spec, data: Dataset, indices: Int[np.ndarray, " batch"]) -> Feed:
-    examples = data.stored(indices)
-    if spec.scaling:
-        examples = spec.scaling.standardised(examples.astype(np.float64)).astype(np.float32)
-    labels = data.labels[indices] if spec.classes else None
-    return Feed(*jax.device_put((examples, labels), parallel.split(mesh)))
+    def read(share: Int[np.ndarray, " share"]) -> np.ndarray:
+        if spec.scaling is None:
+            return data.stored(share)
+        return spec.scaling.standardised(data.stored(share).astype(np.float64)).astype(np.float32)
+
+    labels = parallel.spread(mesh, data.labels[indices]) if spec.classes else None
+    return Feed(parallel.spread(mesh, indices, read), labels)

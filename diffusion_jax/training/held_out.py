@@ -28,12 +28,13 @@ def held_out_losses(
     """Compiles the measurement. Its timesteps and noise are always the same, and shared by both."""
     if not len(held):
         return lambda params: {}
-    count, size = max(len(held), MIN_DRAWS), train.batch_size
-    batches = np.arange(count + -count % size).reshape(-1, size)
+    count = max(len(held), MIN_DRAWS)
+    size = train.batch_size // train.microbatches(train.batch_size // mesh.size)
+    batches = np.arange(count + -count % train.batch_size, dtype=np.int32).reshape(-1, size)
     parts = {"held_out_loss": held, "seen_loss": training.subset(by_lot(training, len(held)))}
 
-    def inputs(data: Dataset, draws: Int[np.ndarray, " batch"]) -> tuple[Feed, np.ndarray]:
-        return feed(mesh, like.spec, data, draws % len(data)), draws
+    def inputs(data: Dataset, draws: Int[np.ndarray, " batch"]) -> tuple[Feed, Array]:
+        return feed(mesh, like.spec, data, draws % len(data)), parallel.spread(mesh, draws)
 
     def fixed_loss(params: Params, batch: Feed, draws: Int[Array, " batch"]) -> Float[Array, ""]:
         keys = example_keys(jax.random.key(0), draws)

@@ -1,4 +1,4 @@
-"""Holding Ctrl-C, SIGTERM and a hang-up back until the trainer has saved."""
+"""Holding Ctrl-C, a hang-up and notices of preemption back until the trainer has saved."""
 
 import contextlib
 import signal
@@ -24,7 +24,7 @@ def deferred_signals() -> Iterator[list[int]]:
     def note(number: int, frame: FrameType | None) -> None:
         received.append(number)
 
-    stops = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+    stops = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")]
     # One that is ignored, as under nohup, stays so.
     before = {s: signal.signal(s, note) for s in stops if signal.getsignal(s) != signal.SIG_IGN}
     try:

@@ -1,5 +1,6 @@
 """`metrics.jsonl` and TensorBoard events."""
 
+import contextlib
 import json
 import math
 from collections.abc import Mapping
@@ -10,18 +11,23 @@ from PIL import Image
 from tensorboardX import SummaryWriter
 
 from diffusion_jax.files import replacing
+from diffusion_jax.places import Place
+
+METRICS = "metrics.jsonl"
 
 
 class Logs:
     """Opening them drops what was logged after `step`, since those steps will be taken again."""
 
-    def __init__(self, workdir: Path, step: int) -> None:
-        self._path = workdir / "metrics.jsonl"
-        if self._path.exists():
-            lines = self._path.read_text().splitlines(keepends=True)
-            with replacing(self._path) as partial:
-                partial.write_text("".join(line for line in lines if _step_of(line) <= step))
-        self._events = SummaryWriter(str(workdir), purge_step=step + 1, flush_secs=10)
+    def __init__(self, workdir: Place, step: int) -> None:
+        self._workdir, self._path = workdir, workdir.local / METRICS
+        kept = [line for logged, line in _lines(workdir) if logged <= step]
+        with replacing(self._path) as partial:
+            partial.write_bytes(b"".join(kept))
+        earlier = set(workdir.local.iterdir())
+        self._events = SummaryWriter(str(workdir.local), purge_step=step + 1, flush_secs=10)
+        made = set(workdir.local.glob("events.out.tfevents.*")) - earlier
+        self._names = [METRICS, *(path.name for path in made)]
 
     def write_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
         # JSON has no NaN.
@@ -37,13 +43,24 @@ class Logs:
             pixels = np.asarray(image.convert("RGB"))
         self._events.add_image("samples", pixels, step, dataformats="HWC")
 
+    def publish(self) -> None:
+        for name in self._names:
+            (self._workdir / name).publish()
+
     def close(self) -> None:
         self._events.close()
+        self.publish()
 
 
-def _step_of(line: str) -> float:
-    """A line that a kill cut short counts as after every step."""
-    try:
-        return json.loads(line)["step"] if line.endswith("\n") else math.inf
-    except ValueError:
-        return math.inf
+def last_logged_step(workdir: Place) -> int:
+    return max((step for step, _ in _lines(workdir)), default=0)
+
+
+def _lines(workdir: Place) -> list[tuple[int, bytes]]:
+    """Each with its step, but for any that a kill or a full disk cut short."""
+    path, whole = (workdir / METRICS).fetch(), []
+    for line in path.read_bytes().splitlines(keepends=True) if path.exists() else ():
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            if line.endswith(b"\n"):
+                whole.append((int(json.loads(line)["step"]), line))
+    return whole

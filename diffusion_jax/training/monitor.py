@@ -26,7 +26,6 @@ MAX_SECONDS_QUEUED, MIN_STEPS_QUEUED = 5, 2
 class Dispatched(NamedTuple):
     step: int
     metrics: Metrics  # on the device, perhaps not computed yet
-    input_wait: float  # seconds that the host waited for this step's batch
     held_out: Losses  # empty at most steps
 
 
@@ -40,7 +39,7 @@ class Monitor:
         self._max_queued: float = MIN_STEPS_QUEUED
         self._since_line: dict[str, float] = collections.defaultdict(float)  # sums
         # Speed is taken over the whole start: steps are seen in bursts, some time after they end.
-        self._started, self._input_wait = time.perf_counter(), 0.0
+        self._started, self._waits = time.perf_counter(), {"input_wait": 0.0, "save_wait": 0.0}
 
     def add(self, dispatched: Dispatched) -> None:
         self._queued.append(dispatched)
@@ -50,13 +49,23 @@ class Monitor:
         ):
             self._read_oldest()
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Waits for every step and logs the last. The block's time is left out of the speed."""
+    def catch_up(self) -> None:
+        """Waits for every step, and logs the last."""
         while self._queued:
             self._read_oldest()
         if self._since_line:
             self._log()
+
+    @contextlib.contextmanager
+    def waiting(self, name: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._waits[name] += time.perf_counter() - began
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """The block's time is left out of the speed."""
+        self.catch_up()
         stopped = time.perf_counter()
         yield
         self._started += time.perf_counter() - stopped
@@ -65,8 +74,7 @@ class Monitor:
         self._progress.close()
 
     def _read_oldest(self) -> None:
-        self._step, metrics, input_wait, held_out = self._queued.popleft()
-        self._input_wait += input_wait
+        self._step, metrics, held_out = self._queued.popleft()
         metrics = jax.device_get(metrics)
         if metrics["skipped_in_a_row"]:
             self._since_line["skipped"] += 1
@@ -103,7 +111,7 @@ class Monitor:
             "grad_norm": sums["grad_norm"] / (sums["taken"] or math.nan),
             "skipped": int(sums["skipped"]),
             "images_per_second": (self._step - self._start_step) * self._train.batch_size / seconds,
-            "input_wait": self._input_wait / seconds,
+            **{name: waited / seconds for name, waited in self._waits.items()},
         }
 
     def _log(self, **more: float) -> None:

@@ -34,7 +34,8 @@ def fresh_setup(fields: Fields, with_data: bool) -> Setup:
         base = load(fields["train.init_from"])
         fields = _for_fine_tuning(fields, base.spec)
     data = open_data(fields) if with_data else None
-    config = settle(fields, data)
+    scaling = data.scaling if data is not None else base.spec.scaling if base else None
+    config = settle(fields, data, images=scaling is None)
     spec = config.spec
     if data is not None:
         spec = _describing(spec, data, config.data.classes)
@@ -60,7 +61,7 @@ def open_data(fields: Fields, **changes: Any) -> Dataset:
 def split_data(config: Config, spec: Spec, data: Dataset) -> tuple[Dataset, Dataset]:
     """The examples to train on and those held out, labelled with the model's class numbers."""
     data, count = _relabelled(data, spec), config.data.held_out
-    if not (count and config.data.held_out_split and config.data.source.startswith("tfds:")):
+    if not (count and config.data.held_out_split in data.other_splits):
         return hold_out(data, count)
     other = _relabelled(open_data(flat_fields(config), split=config.data.held_out_split), spec)
     return data, other.subset(by_lot(other, count))
@@ -69,7 +70,7 @@ def split_data(config: Config, spec: Spec, data: Dataset) -> tuple[Dataset, Data
 def model_fields(described: Config | Spec) -> Fields:
     """The fields without which a model's weights would mean something else."""
     fields = flat_fields(described)
-    free = ("network.dropout", "network.dtype")
+    free = ("network.dropout", "network.dtype", "network.remat")
     return {
         k: v
         for k, v in fields.items()

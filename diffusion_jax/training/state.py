@@ -60,6 +60,16 @@ def new_state(
     )
 
 
+def stored_trees(state: TrainState) -> dict[str, Any]:
+    """The items of a checkpoint."""
+    rest = ("step", "skipped_in_a_row", "key_data", "opt_state")
+    return {
+        "params": state.params.weights,
+        "ema": state.ema.weights,
+        "training": {name: getattr(state, name) for name in rest},
+    }
+
+
 def _setup(config: ConfigDict) -> Setup:
     fields = fields_of(config)
     return fresh_setup(fields, needs_data(fields))

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from jaxtyping import Float, Int
 
 from diffusion_jax import parallel
+from diffusion_jax.config import Train
 from diffusion_jax.data.dataset import NO_CLASS
 from diffusion_jax.errors import InputError
 from diffusion_jax.labels import Labels, class_numbers
@@ -21,6 +22,7 @@ from diffusion_jax.training.state import TrainState
 from diffusion_jax.units import to_model_space
 
 Metrics = dict[str, Array]
+Examples = tuple[Keys, Images, Labels | None]
 
 
 def train_step(
@@ -64,9 +66,7 @@ def _train_step(
     if axis_name is not None:
         # Without this, shard_map's check_vma=True would sum the gradients before our mean.
         params = jax.lax.pcast(params, axis_name, to="varying")
-    loss, grads = jax.value_and_grad(keyed_loss)(
-        params, loss_keys, x0, labels, config.train.loss, config.train.timesteps, dropout=True
-    )
+    loss, grads = _loss_and_gradient(config.train, params, (loss_keys, x0, labels))
     if axis_name is not None:
         loss, grads = jax.lax.pmean((loss, grads), axis_name)
 
@@ -78,6 +78,26 @@ def _train_step(
         skipped_in_a_row=jnp.where(finite, 0, state.skipped_in_a_row + 1),
     )
     return state, {"loss": loss, "grad_norm": grad_norm, "skipped_in_a_row": state.skipped_in_a_row}
+
+
+def _loss_and_gradient(
+    train: Train, params: Params, examples: Examples
+) -> tuple[Float[Array, ""], Params]:
+    """Means over the examples, taken a microbatch at a time."""
+
+    def of(some: Examples) -> tuple[Float[Array, ""], Params]:
+        return jax.value_and_grad(keyed_loss)(params, *some, train.loss, train.timesteps, True)
+
+    def add(total: Params, some: Examples) -> tuple[Params, Float[Array, ""]]:
+        loss, grads = of(some)
+        return optax.tree.add_scale(total, 1 / parts, grads), loss
+
+    parts = train.microbatches(len(examples[0]))
+    if parts == 1:
+        return of(examples)
+    microbatches = jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), examples)
+    grads, losses = jax.lax.scan(add, optax.tree.zeros_like(params), microbatches)
+    return losses.mean(), grads
 
 
 def _flip_some(keys: Keys, images: Images) -> Images:
