@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import re
 
 import jax
@@ -75,7 +76,14 @@ def test_microbatches_and_rematerialisation_give_the_same_update_in_less_memory(
         assert relative_error(first_moment(after), first_moment(expected)) < 1e-5
         assert relative_error(after.ema, expected.ema) < 1e-4
         assert {int(n) for _, n in optax.tree.get_all_with_path(after.opt_state, "count")} == {1}
-    assert needs[1] < 0.4 * needs[0] and needs[2] < 0.8 * needs[0]
+    assert needs[1] < 0.4 * needs[0]
+
+    def kept_for_the_gradient(params):
+        """XLA's CPU compiler merges the second computation back into the first."""
+        loss = functools.partial(dj.loss, rng=jax.random.key(0), x0=np.float32(batch))
+        return sum(x.size for x in jax.tree.leaves(jax.eval_shape(lambda p: jax.vjp(loss, p)[1], params)))
+
+    assert kept_for_the_gradient(lean.params) < 0.3 * kept_for_the_gradient(state.params)
 
 
 @given(examples=st.integers(1, 300), most=st.integers(1, 300))
