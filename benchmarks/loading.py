@@ -31,26 +31,30 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
 
-        def measure(side: str, source: Path, size: int, cold: bool = True) -> dict[str, float]:
-            rounds = []
+        def measure(source: Path, size: int, *peers: str) -> list[dict[str, float]]:
+            """Our first start, our second and the peers, in turns so that drift hits all alike."""
+            rounds, cache = [], scratch / "cache"
             for _ in range(ROUNDS):
-                if cold:
-                    shutil.rmtree(scratch / "cache", ignore_errors=True)
-                rounds.append(_alone(scratch / "cache", side, source, size, flags.workers))
-            return {key: statistics.median(r[key] for r in rounds) for key in rounds[0]}
+                shutil.rmtree(cache, ignore_errors=True)
+                sides = ("ours", "ours", *peers)
+                rounds.append([_alone(cache, side, source, size, flags.workers) for side in sides])
+            return [
+                {key: statistics.median(result[key] for result in side) for key in side[0]}
+                for side in zip(*rounds, strict=True)
+            ]
 
         photos = flags.photos or _write_photos(scratch / "photos", files)
         print("| data | reader | first pass | to the first batch | batches afterwards | memory |")
         print("|---" * 6 + "|")
         for source, size in ((flags.small, 32), (photos, 256)):
-            ours, again = measure("ours", source, size), measure("ours", source, size, cold=False)
+            peers = ("torch", "torch with draft")[: 1 + (size > 32)]
+            ours, again, *others = measure(source, size, *peers)
             label = f"{ours['count']:,.0f} files to {size}×{size}"
             print(
                 f"| {label} | ours | {ours['pass']:.1f} s | {again['first']:.2f} s "
                 f"| {again['rate']:,.0f}/s | {ours['megabytes']:.0f} MB |"
             )
-            for peer in ("torch", "torch with draft")[: 1 + (size > 32)]:
-                theirs = measure(peer, source, size)
+            for peer, theirs in zip(peers, others, strict=True):
                 print(
                     f"| | {peer} | {theirs['pass']:.1f} s ({theirs['pass'] / ours['pass']:.1f}×) "
                     f"| {theirs['first']:.2f} s | {theirs['count'] / theirs['pass']:,.0f}/s | |"
@@ -60,7 +64,7 @@ def main() -> None:
         print("|---" * 5 + "|")
         for count in (len(files) // 10, len(files), len(files) * 10):
             for source in (_link(scratch / "links", files, count), _write_array(scratch, count)):
-                ours, again = measure("ours", source, 32), measure("ours", source, 32, cold=False)
+                ours, again = measure(source, 32)
                 kind = "files" if source.is_dir() else "arrays"
                 print(
                     f"| {count:,} {kind} | {ours['pass']:.1f} s | {again['first']:.2f} s "

@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import diffusion_jax as dj
-from diffusion_jax.data.batches import batch_indices, prefetched
+from diffusion_jax.data.batches import batch_indices
 from diffusion_jax.data.holding_out import hold_out
+from diffusion_jax.data.lookahead import prefetched
 
 
 @given(count=st.integers(1, 40), batch_size=st.integers(1, 50), seed=st.integers(0, 9))

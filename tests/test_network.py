@@ -10,7 +10,7 @@ from helpers import flat, normal, relative_error, tiny_config, with_random_weigh
 import diffusion_jax as dj
 from diffusion_jax.cli.config_files import load_config
 from diffusion_jax.model import init_params
-from diffusion_jax.networks import blocks
+from diffusion_jax.networks import blocks, cpu_convolution
 from diffusion_jax.recipes import read_config
 
 
@@ -113,3 +113,20 @@ def test_grey_images_with_sides_that_do_not_halve_keep_their_shape():
     config = tiny_config(data__image_size=(7, 10), data__channels=1, network__multipliers=(1, 1, 1))
     params = with_random_weights(dj.init(config, jax.random.key(0)))
     assert dj.sample(params, jax.random.key(0), 2).shape == (2, 7, 10, 1)
+
+
+@pytest.mark.parametrize("padding", ["SAME", ((1, 1), (1, 1))])
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("sides", [(6, 7), (1, 2)])
+def test_the_cpus_own_convolution_gradient_is_jaxs(sides, stride, padding):
+    def gradients(convolve):
+        def total(x, kernel):
+            layout = ("NHWC", "HWIO", "NHWC")
+            return jax.numpy.sin(
+                convolve(x, kernel, (stride, stride), padding, dimension_numbers=layout)
+            ).sum()
+
+        return jax.jit(jax.grad(total, (0, 1)))(normal(0, 2, *sides, 3), normal(1, 3, 3, 3, 4))
+
+    ours, theirs = gradients(cpu_convolution.convolution), gradients(jax.lax.conv_general_dilated)
+    assert relative_error(ours, theirs) < 1e-5

@@ -1,16 +1,9 @@
-"""Which examples a step sees, and fetching them ahead of it."""
+"""Which examples a step sees."""
 
-import collections
 import functools
-from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from typing import TypeVar
 
 import numpy as np
 from jaxtyping import Int
-
-S = TypeVar("S")
-T = TypeVar("T")
 
 
 def batch_indices(seed: int, step: int, batch_size: int, count: int) -> Int[np.ndarray, " batch"]:
@@ -19,27 +12,6 @@ def batch_indices(seed: int, step: int, batch_size: int, count: int) -> Int[np.n
     return np.concatenate(
         [_shuffled(seed, epoch, count)[places[epochs == epoch]] for epoch in np.unique(epochs)]
     )
-
-
-def prefetched(
-    fetch: Callable[[int], T], steps: Iterable[int], ahead: int = 4
-) -> Generator[T, None, None]:
-    """`map(fetch, steps)`, computed on another thread."""
-    with ThreadPoolExecutor(1) as pool:
-        yield from mapped_ahead(pool, fetch, steps, ahead)
-
-
-def mapped_ahead(
-    pool: Executor, function: Callable[[S], T], items: Iterable[S], ahead: int
-) -> Generator[T, None, None]:
-    """`pool.map`, but taking items only as results are asked for."""
-    queue: collections.deque[Future[T]] = collections.deque()
-    for item in items:
-        queue.append(pool.submit(function, item))
-        if len(queue) > ahead:
-            yield queue.popleft().result()
-    while queue:
-        yield queue.popleft().result()
 
 
 @functools.lru_cache(maxsize=2)

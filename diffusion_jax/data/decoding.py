@@ -7,11 +7,9 @@ import os
 import warnings
 from collections.abc import Iterator
 
-import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin
 
-from diffusion_jax.data.dataset import Shape
-from diffusion_jax.data.plain_jpeg import MAX_PLAIN_BYTES, read_plain_jpeg
+from diffusion_jax.data.plain_jpeg import read_plain_jpeg
 
 File = str | bytes  # a path, or the contents
 
@@ -43,15 +41,10 @@ def set_up_pillow() -> None:
     warnings.simplefilter("ignore")
 
 
-def decode(file: File, shape: Shape) -> bytes:
+def decode(file: File, shape: tuple[int, int, int]) -> bytes:
     """Height × width × channels bytes, in sRGB."""
     height, width, channels = shape
-    if isinstance(file, str):
-        with open(file, "rb", buffering=0) as stream:
-            start = stream.read(MAX_PLAIN_BYTES + 1)
-    else:
-        start = file
-    if (plain := read_plain_jpeg(start, shape)) is not None:
+    if (plain := read_plain_jpeg(file, shape)) is not None:
         return plain
     with _opened(file) as image:
         # A JPEG decodes far faster at an eighth of its size. Twice ours leaves room to antialias.
@@ -111,6 +104,8 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
     """Pillow's own conversion would clip deep grey at 255, not scale it."""
     if image.mode != "F" and not image.mode.startswith("I"):
         return image
+    import numpy as np  # it would be half of a worker's start
+
     tags, values = getattr(image, "tag_v2", {}), np.asarray(image)  # only a TIFF has tags
     bits = tags.get(ExifTags.Base.BitsPerSample, (16,))[0]
     share = values / np.float32(1 if image.mode == "F" else 2**bits - 1)

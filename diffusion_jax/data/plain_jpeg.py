@@ -1,10 +1,10 @@
 """A short cut for small JPEG files, on which `Image.open` takes longer than the decoding."""
 
+import functools
+import os
 import struct
 
 from PIL import Image
-
-from diffusion_jax.data.dataset import Shape
 
 MAX_PLAIN_BYTES = 16_000
 START, FRAME, SCAN = b"\xff\xd8", b"\xff\xc0", b"\xff\xda"
@@ -12,8 +12,9 @@ START, FRAME, SCAN = b"\xff\xd8", b"\xff\xc0", b"\xff\xda"
 HARMLESS = (b"\xff\xe0", b"\xff\xdb", b"\xff\xc4", b"\xff\xfe")
 
 
-def read_plain_jpeg(data: bytes, shape: Shape) -> bytes | None:
+def read_plain_jpeg(file: str | bytes, shape: tuple[int, int, int]) -> bytes | None:
     """The pixels of a baseline JPEG that has this shape and no metadata; else None."""
+    data = file if isinstance(file, bytes) else _start_of(file)
     if len(data) > MAX_PLAIN_BYTES or not data.startswith(START):
         return None
     place, frames = 2, []
@@ -25,6 +26,20 @@ def read_plain_jpeg(data: bytes, shape: Shape) -> bytes | None:
         place += 2 + int.from_bytes(data[place + 2 : place + 4])
     if frames != [struct.pack(">BHHB", 8, *shape)]:
         return None
-    height, width, channels = shape
-    mode = "L" if channels == 1 else "RGB"
-    return Image.frombytes(mode, (width, height), data, "jpeg", (mode, "")).tobytes()
+    canvas = _canvas(*shape)
+    canvas.frombytes(data, "jpeg", (canvas.mode, ""))
+    return canvas.tobytes()
+
+
+def _start_of(path: str) -> bytes:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, MAX_PLAIN_BYTES + 1)
+    finally:
+        os.close(descriptor)
+
+
+@functools.lru_cache(maxsize=1)
+def _canvas(height: int, width: int, channels: int) -> Image.Image:
+    """A worker decodes one file at a time, and making an image would add a third to each."""
+    return Image.new("L" if channels == 1 else "RGB", (width, height))

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor
 from typing import Any, Self, TypeVar
 
-from diffusion_jax.data.batches import mapped_ahead
 from diffusion_jax.data.decoding import File, set_up_pillow
+from diffusion_jax.data.lookahead import mapped_ahead
 from diffusion_jax.errors import InputError, gist
 
 T = TypeVar("T")

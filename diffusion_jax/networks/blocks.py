@@ -1,5 +1,6 @@
 """The UNet's layers. Weights are float32; each layer computes in the dtype of its input."""
 
+import functools
 import zlib
 from collections.abc import Callable
 from typing import Literal
@@ -11,6 +12,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
+from diffusion_jax.networks import cpu_convolution
 from diffusion_jax.randomness import Keys, fold_each
 
 Features = Float[Array, "batch height width channels"]
@@ -34,10 +36,16 @@ def conv(
     scale: float = 1.0,
     stride: Literal[1, 2] = 1,
     padding: Literal["SAME", 1] = "SAME",
+    *,
+    training: bool,
 ) -> Features:
     """3×3. With stride 2, SAME pads an even side right and below, as the paper does."""
-    init = _uniform_fan_average(scale)
-    return nn.Conv(features, (3, 3), stride, padding, dtype=x.dtype, kernel_init=init, name=name)(x)
+    # Only in training, since a custom gradient would deny other callers `jax.jvp`.
+    own = cpu_convolution.convolution if training and jax.default_backend() == "cpu" else None
+    layer = functools.partial(
+        nn.Conv, kernel_init=_uniform_fan_average(scale), conv_general_dilated=own
+    )
+    return layer(features, (3, 3), stride, padding, dtype=x.dtype, name=name)(x)
 
 
 def timestep_embedding(time: Float[Array, " batch"], features: int, shift: int) -> Embedding:
@@ -113,13 +121,14 @@ class ResidualBlock(nn.Module):
 
     @nn.compact
     def __call__(self, x: Features, embedding: Embedding, dropout_keys: Keys | None) -> Features:
-        h = conv(nn.silu(self.norm(name="norm1")(x)), self.features, "conv1")
+        training = dropout_keys is not None
+        h = conv(nn.silu(self.norm(name="norm1")(x)), self.features, "conv1", training=training)
         h += dense(nn.silu(embedding), self.features, "time")[:, None, None]
         h = nn.silu(self.norm(name="norm2")(h))
         if dropout_keys is not None and self.dropout_rate:
             address = np.uint32(zlib.crc32("/".join(self.path).encode()))
             h = dropout(h, self.dropout_rate, fold_each(dropout_keys, address))
-        h = conv(h, self.features, "conv2", NEAR_ZERO)
+        h = conv(h, self.features, "conv2", NEAR_ZERO, training=training)
         return h + (x if x.shape[-1] == self.features else dense(x, self.features, "shortcut"))
 
 

@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 
 from diffusion_jax.errors import InputError
 from diffusion_jax.networks import blocks
-from diffusion_jax.networks.blocks import Features, conv, dense
+from diffusion_jax.networks.blocks import Features, dense
 from diffusion_jax.randomness import Keys
 
 ComputeDtype = Literal["auto", "float32", "bfloat16"]
@@ -83,6 +83,7 @@ class UNet(nn.Module):
         """Float32 in and out. Dropout is on when it is given keys."""
         arch, widths = self.architecture, self.architecture.widths
         norm = functools.partial(blocks.GroupNorm, arch.groups, arch.norm_epsilon)
+        conv = functools.partial(blocks.conv, training=dropout_keys is not None)
 
         embedding = blocks.timestep_embedding(time, arch.channels, arch.frequency_shift)
         embedding = dense(embedding.astype(arch.compute_dtype), 4 * arch.channels, "time1")

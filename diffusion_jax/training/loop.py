@@ -6,8 +6,9 @@ import time
 from jax.sharding import Mesh
 
 from diffusion_jax import hosts
-from diffusion_jax.data.batches import batch_indices, prefetched
+from diffusion_jax.data.batches import batch_indices
 from diffusion_jax.data.dataset import Dataset
+from diffusion_jax.data.lookahead import prefetched
 from diffusion_jax.places import Place
 from diffusion_jax.progress import say
 from diffusion_jax.training.feeding import Feed, feed

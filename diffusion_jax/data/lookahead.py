@@ -1,0 +1,30 @@
+"""Computing results ahead of their use, but only a few."""
+
+import collections
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from typing import TypeVar
+
+S = TypeVar("S")
+T = TypeVar("T")
+
+
+def prefetched(
+    fetch: Callable[[int], T], steps: Iterable[int], ahead: int = 4
+) -> Generator[T, None, None]:
+    """`map(fetch, steps)`, computed on another thread."""
+    with ThreadPoolExecutor(1) as pool:
+        yield from mapped_ahead(pool, fetch, steps, ahead)
+
+
+def mapped_ahead(
+    pool: Executor, function: Callable[[S], T], items: Iterable[S], ahead: int
+) -> Generator[T, None, None]:
+    """`pool.map`, but taking items only as results are asked for."""
+    queue: collections.deque[Future[T]] = collections.deque()
+    for item in items:
+        queue.append(pool.submit(function, item))
+        if len(queue) > ahead:
+            yield queue.popleft().result()
+    while queue:
+        yield queue.popleft().result()
