@@ -14,7 +14,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 from diffusion_jax import parallel
-from diffusion_jax.errors import InputError
+from diffusion_jax.errors import InputError, gist
 
 MAX_MESSAGE_BYTES = 1024
 
@@ -41,9 +41,16 @@ def join(coordinator: Coordinator | None, seconds_until_lost: int) -> None:
     jax.config.update("jax_enable_preemption_service", False)
     try:
         jax.distributed.initialize(heartbeat_timeout_seconds=seconds_until_lost, **options)
-    except ValueError:
-        if options:  # and if not, this is a TPU that no cluster describes, as in a notebook
-            raise
+    except (ValueError, OSError, jax.errors.JaxRuntimeError) as error:
+        # With no options, the first two mean a TPU that no cluster describes, as in a notebook.
+        if options or isinstance(error, jax.errors.JaxRuntimeError):
+            raise InputError(
+                f"the hosts could not meet ({gist(error)}); check that each runs this command, "
+                "and can reach host 0"
+            ) from None
+    each = collections.Counter(device.process_index for device in jax.devices())
+    if len({*each.values()}) > 1:
+        raise InputError(f"the hosts have {[*each.values()]} devices; give each the same number")
 
 
 def cluster_options(
@@ -67,7 +74,8 @@ def cluster_options(
         options: dict[str, Any] = {"cluster_detection_method": "slurm", "num_processes": tasks}
         gpus = list(filter(None, environment.get("CUDA_VISIBLE_DEVICES", "").split(",")))
         # JAX gives task i of a node its GPU i, which is right only if tasks see each other's.
-        if len(gpus) == 1 or environment.get("SLURM_STEP_NUM_NODES") == str(tasks):
+        bound = len(gpus) == 1 or "SLURM_GPUS_PER_TASK" in environment
+        if bound or environment.get("SLURM_STEP_NUM_NODES") == str(tasks):
             options["local_device_ids"] = list(range(len(gpus)))
         return options
     return {} if on_tpu else None

@@ -5,7 +5,8 @@ import dataclasses
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,7 +14,8 @@ from diffusion_jax.errors import InputError, gist
 from diffusion_jax.files import flush_to_disk, local_path, replacing
 
 BUCKET = "gs://"
-MAX_BYTES_HELD = 2**28
+MAX_BYTES_HELD = 2**27
+REQUESTS_AT_ONCE = 6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,33 +80,36 @@ class Remote(Place):
         return self.url
 
     def names(self) -> list[str]:
-        with self._bucket() as bucket, contextlib.suppress(FileNotFoundError):
-            here = bucket.ls(self.url, detail=False)
-            return [name for path in here if (name := self._within(path))]
-        return []
+        """From the files, since in some buckets a folder outlives its contents."""
+        with self._bucket() as bucket:
+            return sorted({self._within(file).split("/")[0] for file in self._files(bucket)} - {""})
 
     def exists(self) -> bool:
         with self._bucket() as bucket:
             return bool(self._files(bucket))
 
     def fetch(self) -> Path:
+        def download(file: str) -> None:
+            target = self.local / self._within(file)
+            if ".." in target.parts:
+                raise ValueError(f"{file!r} is not a safe name for a file")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            bucket.get_file(file, str(target))
+
         with self._bucket() as bucket:
-            for file in self._files(bucket):
-                target = self.local / self._within(file)
-                if ".." in target.parts:
-                    raise ValueError(f"{file!r} is not a safe name for a file")
-                target.parent.mkdir(parents=True, exist_ok=True)
-                bucket.get_file(file, str(target))
+            _several_at_once(download, self._files(bucket))
         return self.local
 
     def publish(self) -> None:
+        def upload(path: Path) -> None:
+            target = "/".join([self.url, *path.relative_to(self.local).parts])
+            if path.stat().st_size > MAX_BYTES_HELD:
+                bucket.put_file(str(path), target)
+            else:  # read at one moment, as a log may be growing
+                bucket.pipe_file(target, path.read_bytes())
+
         with self._bucket() as bucket:
-            for path in filter(Path.is_file, (self.local, *sorted(self.local.rglob("*")))):
-                target = "/".join([self.url, *path.relative_to(self.local).parts])
-                if path.stat().st_size > MAX_BYTES_HELD:
-                    bucket.put_file(str(path), target)
-                else:  # read at one moment, as a log may be growing
-                    bucket.pipe_file(target, path.read_bytes())
+            _several_at_once(upload, filter(Path.is_file, (self.local, *self.local.rglob("*"))))
 
     def release(self) -> None:
         _remove(self.local)
@@ -112,8 +117,7 @@ class Remote(Place):
     def remove(self) -> None:
         self.release()
         with self._bucket() as bucket:
-            for file in self._files(bucket):
-                bucket.rm_file(file)
+            _several_at_once(bucket.rm_file, self._files(bucket))
 
     def move_to(self, other: Self) -> None:
         with self._bucket() as bucket:
@@ -156,6 +160,11 @@ def place_of(location: str | os.PathLike[str]) -> Place:
 def scratch_place() -> Place:
     scratch = tempfile.TemporaryDirectory(prefix="diffusion_jax-")
     return Place(Path(scratch.name).resolve(), scratch)
+
+
+def _several_at_once(request: Callable[[Any], object], items: Iterable[Any]) -> None:
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        list(pool.map(request, items))
 
 
 def _remove(path: Path) -> None:

@@ -4,16 +4,22 @@ import json
 import shutil
 import signal
 
+import helpers
 import jax
 import numpy as np
 import pytest
-from helpers import free_port, logged, relative_error, start_main, train_flags, write_images
+from helpers import free_port, logged, relative_error, start_main, write_images
 
 import diffusion_jax as dj
 from diffusion_jax import hosts
 from diffusion_jax.cli import main
 
 SLURM = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "2", "SLURM_STEP_NODELIST": "127.0.0.1"}
+
+
+def train_flags(*given):
+    """With one level, since every host of every start traces the network."""
+    return helpers.train_flags(*given, "--config.network.multipliers=(1,)")
 
 
 @pytest.fixture
@@ -55,7 +61,7 @@ def wait_for(process, start):
 def test_two_hosts_stop_together_in_a_bucket_and_give_one_machines_result(
     two_hosts, bucket, photos, tmp_path
 ):
-    flags = ["--config.train.checkpoint_every=3", "--config.train.keep_checkpoints=2"]
+    flags = ["--config.train.checkpoint_every=9", "--config.train.keep_checkpoints=1"]
     first, second = two_hosts(
         train_flags("gs://bucket/run", photos, *flags, "--config.train.steps=9999")
     )
@@ -67,6 +73,7 @@ def test_two_hosts_stop_together_in_a_bucket_and_give_one_machines_result(
 
     bucket.pipe_file(f"bucket/run/checkpoints/{stopped + 1}.unfinished", b"")
     bucket.pipe_file(f"bucket/run/checkpoints/{stopped + 1}/record/metadata", b"{")
+    bucket.pipe_file(f"bucket/run/checkpoints/{stopped + 9}/", b"")  # a folder with no files
     longer = f"--config.train.steps={stopped + 2}"
     statuses, outputs, errors = ends(
         two_hosts(train_flags("gs://bucket/run", photos, *flags, longer))
@@ -75,6 +82,7 @@ def test_two_hosts_stop_together_in_a_bucket_and_give_one_machines_result(
     assert f"Resuming from step {stopped}" in outputs[0] and "4 × cpu on 2 hosts" in outputs[0]
     assert "Step" not in outputs[1] and not list(tmp_path.rglob("gs:"))
 
+    bucket.rm_file(f"bucket/run/checkpoints/{stopped + 9}/")
     bucket.get("bucket/run", str(run := tmp_path / "run"), recursive=True)
     assert main(train_flags(tmp_path / "alone", photos, *flags, longer)) == 0
     assert relative_error(dj.load(run), dj.load(tmp_path / "alone")) < 1e-3
@@ -84,7 +92,7 @@ def test_two_hosts_stop_together_in_a_bucket_and_give_one_machines_result(
     assert len(ours) == len(logged(run)) and ours.keys() >= alone.keys()
     for name in ("loss", "grad_norm", "held_out_loss"):
         assert ours[1][name] == pytest.approx(alone[1][name], rel=1e-5)
-    assert len(list(run.glob("checkpoints/*"))) == 2 and len(list(run.glob("events.*"))) == 2
+    assert len(list(run.glob("checkpoints/*/record"))) == 1 and len(list(run.glob("events.*"))) == 2
     assert (run / "data.png").exists() and len(list(run.glob("samples/*.png"))) == 1
     assert json.loads((run / "config.json").read_text())["train"]["steps"] == stopped + 2
 
@@ -100,7 +108,7 @@ def test_two_hosts_stop_together_in_a_bucket_and_give_one_machines_result(
 
 def test_a_lost_host_ends_the_run_and_one_machine_resumes_it(two_hosts, photos, tmp_path, capsys):
     flags = train_flags(tmp_path / "run", photos, "--config.train.checkpoint_minutes=0.001")
-    first, second = two_hosts([*flags, "--config.train.steps=9999", "--host_timeout=10"])
+    first, second = two_hosts([*flags, "--config.train.steps=9999", "--host_timeout=8"])
     while (
         not (tmp_path / "run/checkpoints").exists()
         or len(list(tmp_path.glob("run/checkpoints/*"))) < 3

@@ -13,7 +13,7 @@ from helpers import flat
 
 import diffusion_jax as dj
 from diffusion_jax.sampling.fitted import Fitted
-from diffusion_jax.storage.fits import fits_folder, write_fit
+from diffusion_jax.storage.fits import fits_place, write_fit
 from diffusion_jax.storage.sources import locate
 
 COMMIT = "c0ffee" + "0" * 34
@@ -83,7 +83,7 @@ def test_a_hub_model_loads_keeps_its_fits_and_then_needs_no_hub(params, hub):
     _, stop = hub
     loaded, fit = dj.load("some/model"), Fitted((900.0,), ((0.0, 1.0),))
     np.testing.assert_array_equal(flat(loaded), flat(params))
-    (folder := fits_folder(locate("some/model"))).mkdir(parents=True)
+    (folder := fits_place(locate("some/model")).local).mkdir(parents=True)
     stored = write_fit(folder, loaded, fit)
     stop()
     assert dj.load("some/model").spec.fits == (fit,)

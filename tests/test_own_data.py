@@ -13,10 +13,20 @@ from PIL import Image
 
 import diffusion_jax as dj
 from diffusion_jax.cli import main
+from diffusion_jax.cli.config_files import load_config
+from diffusion_jax.config import fields_of
+from diffusion_jax.places import Place
 from diffusion_jax.recipes import read_config
+from diffusion_jax.training.resuming import newest_readable
 
 KEY = jax.random.key(0)
-SMALL = ["network.channels=8", "network.blocks=1", "train.batch_size=8", "train.preview_samples=4"]
+SMALL = [
+    "network.channels=8",
+    "network.blocks=1",
+    "network.multipliers=(1,)",
+    "train.batch_size=8",
+    "train.preview_samples=4",
+]
 SHADES = {"dark": 40, "light": 215}
 
 
@@ -109,15 +119,16 @@ def test_a_model_with_classes_exports_whole_or_to_diffusers_as_no_class(trained,
 def test_a_longer_run_keeps_what_was_settled_and_refuses_a_new_class(
     trained, shades, tmp_path, refused
 ):
-    workdir, data = (
-        shutil.copytree(trained, tmp_path / "run"),
-        shutil.copytree(shades, tmp_path / "d"),
+    workdir = shutil.copytree(trained, tmp_path / "run")
+    fields = fields_of(
+        load_config("images", [f"--config.{c}" for c in (*SMALL, "train.steps=9990")])
     )
-    assert main(flags("images", workdir, data, "train.steps=320")) == 0
-    train = json.loads((workdir / "config.json").read_text())["train"]
-    assert (train["warmup_steps"], train["learning_rate"]) == (15, 0.01)
-    write_shades(data, {"grey": 2})
-    assert "class 'grey'" in refused(flags("images", workdir, data, "train.steps=321"))
+    train = newest_readable(Place(workdir), fields).state.config.train
+    assert (train.warmup_steps, train.learning_rate) == (15, 0.01)
+    assert (train.ema_decay, train.preview_every) == (0.9991, 999)
+    write_shades(shades, {"grey": 2})
+    assert "class 'grey'" in refused(flags("images", workdir, shades, "train.steps=321"))
+    shutil.rmtree(shades / "grey")
 
 
 def test_fine_tuning_starts_from_the_model_and_matches_classes_by_name(trained, tmp_path, capsys):
@@ -146,7 +157,12 @@ def test_fine_tuning_on_other_channels_is_refused(trained, photos, tmp_path, ref
 def test_the_held_out_loss_shows_overfitting_and_has_fixed_noise(tmp_path):
     np.save(source := tmp_path / "noise.npy", 50 + 3 * normal(0, 4, 5, 3, 2))
     command = flags(
-        "arrays", tmp_path / "run", source, "data.held_out=2", "train.learning_rate=0.01"
+        "arrays",
+        tmp_path / "run",
+        source,
+        "data.held_out=2",
+        "train.optimizer=adam",
+        "train.learning_rate=0.01",
     )
     assert main([*command, "--config.train.steps=300"]) == 0
     lines = {line["step"]: line for line in logged(tmp_path / "run") if "held_out_loss" in line}

@@ -117,7 +117,7 @@ def test_the_editing_functions_trace(params):
 def test_an_imperfect_network_inverts_under_the_cosine_schedule(params, monkeypatch):
     """There √ᾱ ends at 5e-5, so x̂_0 would magnify an error of 0.01 in ε to 200."""
 
-    def network(params, x, level):
+    def network(params, x, level, labels):
         exact = level.noise * x / (0.09 * level.signal**2 + level.noise**2)
         return exact + 0.01 * jnp.sin(3 * x + level.time)
 

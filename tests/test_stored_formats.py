@@ -4,13 +4,21 @@ import shutil
 
 import jax
 import numpy as np
+import optax
+import pytest
 from helpers import ROOT, logged, train_flags
 
 import diffusion_jax as dj
 from diffusion_jax.cli import main
+from diffusion_jax.cli.config_files import load_config
+from diffusion_jax.config import fields_of
+from diffusion_jax.places import Place
+from diffusion_jax.training.resuming import newest_readable
 
 VERSION_1 = ROOT / "tests/stored/version_1"
 EXPORT_1 = ROOT / "tests/stored/export_version_1"
+VERSION_2 = ROOT / "tests/stored/version_2"
+VERSION_2_FLAGS = ["--config.data.label_key=y", "--config.network.blocks=1"]
 
 
 def test_version_1_computes_what_it_did():
@@ -34,3 +42,23 @@ def test_version_1_takes_a_fit_and_resumes(tmp_path):
     assert main([*flags, "--config.train.keep_checkpoints=1"]) == 0
     assert not list(workdir.rglob("fits"))
     assert logged(workdir)[0]["step"] == 11
+
+
+@pytest.mark.parametrize("name", ["version_2", "export_version_2"])
+def test_version_2_keeps_its_units_and_classes(name):
+    params, noise = (
+        dj.load(ROOT / "tests/stored" / name),
+        np.linspace(-2, 2, 64).reshape(2, 4, 4, 2),
+    )
+    drawn = dj.sample(params, jax.random.key(0), noise=noise, labels=["wet", "dry"], steps=5)
+    np.testing.assert_allclose(drawn, np.load(VERSION_2 / "samples.npy"), rtol=1e-4)
+
+
+def test_version_2_holds_all_that_a_resume_needs():
+    state = newest_readable(
+        Place(VERSION_2), fields_of(load_config("arrays", VERSION_2_FLAGS))
+    ).state
+    assert (
+        state.step == 10
+        and optax.tree.get(state.opt_state, "mu").weights["classes"]["embedding"].any()
+    )

@@ -1,5 +1,6 @@
 """Whole runs, through the command line."""
 
+import errno
 import json
 import logging
 import shlex
@@ -25,6 +26,7 @@ from helpers import (
 )
 from PIL import Image
 from tensorboard.compat.proto.event_pb2 import Event
+from tensorboardX.event_file_writer import EventsWriter
 
 import diffusion_jax as dj
 from diffusion_jax import parallel
@@ -160,6 +162,16 @@ def test_a_full_disk_gets_one_line(copy, photos, monkeypatch, capsys):
     assert "make room" in line and names(copy / "checkpoints") == ["12", "16", "20"]
 
 
+def test_a_log_that_cannot_be_written_is_an_error_and_not_a_hang(copy, photos, monkeypatch, capsys):
+    def full(self, event):
+        if event.step > 21:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(EventsWriter, "write_event", full)
+    assert main(train_flags(copy, photos, "--config.train.steps=100")) == 1
+    assert "No space" in capsys.readouterr().err and len(names(copy / "checkpoints")) == 3
+
+
 def test_a_finished_run_says_so_and_changes_nothing(copy, photos, capsys):
     before = contents(copy)
     assert main(train_flags(copy, photos)) == 0
@@ -180,7 +192,7 @@ def test_divergence_is_logged_ends_the_run_and_saves_nothing(photos, tmp_path, c
     out, err = capsys.readouterr()
     assert "Step 2 was skipped" in out and "diverged" in err
     assert sum(line["skipped"] for line in logged(tmp_path)) == 20
-    assert names(tmp_path / "checkpoints") == []
+    assert not list(tmp_path.glob("checkpoints/*"))
 
 
 def test_a_run_that_ends_while_diverging_keeps_its_good_checkpoints(copy, photos):
@@ -235,7 +247,8 @@ def flip_a_bit(folder):
 
 def test_damaged_checkpoints_are_set_aside_and_an_older_one_resumes(finished, copy, photos, capsys):
     flip_a_bit(copy / "checkpoints/20/ema")
-    (copy / "checkpoints/16/record/metadata").write_text("")
+    record = copy / "checkpoints/16/record/metadata"
+    record.write_text(record.read_text().replace("0.02", "0.03", 1))
     with pytest.raises(dj.InputError, match="20 cannot be read"):
         dj.load(copy)
     assert main(train_flags(copy, photos)) == 0

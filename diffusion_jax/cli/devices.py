@@ -17,12 +17,13 @@ from diffusion_jax.errors import InputError, error_line, gist
 
 @contextlib.contextmanager
 def on_all_hosts(flags: argparse.Namespace, to_save_memory: str) -> Iterator[None]:
-    enable_compilation_cache()
     given = flags.coordinator, flags.num_hosts, flags.host_id
     hosts.join(
         hosts.Coordinator(*given) if flags.coordinator else None, flags.host_timeout or HOST_TIMEOUT
     )
-    alone = hosts.count() == 1
+    # Only host 0 would fill its own cache, and GPU hosts that compile wait for one that does not.
+    if alone := hosts.count() == 1:
+        enable_compilation_cache()
     with (
         open(os.devnull, "w") as nowhere,
         contextlib.redirect_stdout(sys.stdout if hosts.is_leader() else nowhere),
@@ -51,8 +52,8 @@ def naming_lack_of_memory(remedy: str) -> Iterator[None]:
 def _report(error: BaseException) -> None:
     if isinstance(error, InputError | OSError):
         print(error_line(error), file=sys.stderr)
-    elif isinstance(error, jax.errors.JaxRuntimeError | ValueError) and "Gloo" in str(error):
-        lost = f"another host was lost ({gist(error)}); run the same command again on all of them"
+    elif isinstance(error, jax.errors.JaxRuntimeError) or "Gloo" in str(error):
+        lost = f"a device failed, or another host was lost ({gist(error)}); run the command again"
         print(error_line(lost), file=sys.stderr)
     elif not isinstance(error, KeyboardInterrupt):
         traceback.print_exception(error)

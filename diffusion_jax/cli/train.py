@@ -4,7 +4,6 @@ import argparse
 import shlex
 import sys
 
-from diffusion_jax import hosts
 from diffusion_jax.cli.config_files import load_config
 from diffusion_jax.cli.devices import on_all_hosts
 from diffusion_jax.config import fields_of
@@ -24,13 +23,11 @@ def run(flags: argparse.Namespace) -> int:
     with on_all_hosts(flags, TO_SAVE_MEMORY):
         try:
             say(f"Samples: {train(fields, workdir)}")
-            say(f"To draw more:\n  {_sampling_command(flags.workdir)}")
-            status = 0
         except Interrupted as stop:
             say(str(stop))
-            status = stop.exit_status
-        hosts.exchange("saved")  # so that no host tells of success if the save failed
-    return status
+            return stop.exit_status
+        say(f"To draw more:\n  {_sampling_command(flags.workdir)}")
+    return 0
 
 
 def _sampling_command(workdir: str) -> str:

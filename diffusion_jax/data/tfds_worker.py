@@ -98,7 +98,7 @@ def _flattened(features: tfds.features.FeaturesDict, above: str = "") -> Iterato
 
 
 def _image_key(request: Request, features: Features) -> str:
-    images = [key for key, kind in features.items() if isinstance(kind, tfds.features.Image)]
+    images = sorted(k for k, kind in features.items() if isinstance(kind, tfds.features.Image))
     key = request.key or (images[0] if len(images) == 1 else "image")
     if key not in images:
         raise InputError(

@@ -4,6 +4,7 @@ Every host holds the whole state. So one writes it and each reads it, and none w
 """
 
 import contextlib
+import json
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -43,6 +44,9 @@ def write(workdir: Place, step: int, spec: Spec, about: Mapping[str, Any], trees
         "crc32": {name: _checksum(tree) for name, tree in trees.items()},
         **about,
     }
+    record["record_crc32"] = _record_checksum(record)
+    if str(step) in {place.name for place in checkpoint_folders.whole_checkpoints(workdir)}:
+        raise InputError(f"another run has saved step {step:,} in {workdir}; stop one of the two")
     try:
         with checkpoint_folders.changing(workdir, str(step)) as checkpoint:
             # Asked first, because Orbax answers a full disk with a traceback for every array.
@@ -62,7 +66,7 @@ def write(workdir: Place, step: int, spec: Spec, about: Mapping[str, Any], trees
             checkpoint_folders.clear_unfinished(workdir)
         raise InputError(
             f"a checkpoint could not be saved in {workdir} ({gist(error)}); "
-            "earlier ones are whole, so make room and run the same command again"
+            "earlier ones are whole, so make room or mend that, and run the same command again"
         ) from error
 
 
@@ -72,6 +76,9 @@ def read_record(checkpoint: Place) -> dict[str, Any]:
         record = reader.restore(path)
         version = record["format_version"]
     require_version(checkpoint, version, FORMAT_VERSION)
+    # Version 1 has no checksums.
+    if version > 1 and record.pop("record_crc32", None) != _record_checksum(record):
+        raise Damaged(checkpoint, "its record has changed since it was saved")
     return record
 
 
@@ -85,7 +92,6 @@ def restore(checkpoint: Place, record: Mapping[str, Any], like: Trees) -> Trees:
             trees[name] = reader.restore(path, args=ocp.args.StandardRestore(target))
             if jax.tree.map(np.shape, trees[name]) != jax.tree.map(np.shape, target):
                 raise ValueError(f"{name} is not of the network that the record describes")
-            # Version 1 has no checksums.
             if "crc32" in record and record["crc32"][name] != _checksum(trees[name]):
                 raise ValueError(f"{name} has changed since it was saved")
         (checkpoint / name).release()
@@ -108,6 +114,10 @@ def _checkpointer(handler: type) -> ocp.Checkpointer:
     here = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=here, active_processes={here})
     return ocp.Checkpointer(handler(multiprocessing_options=alone), multiprocessing_options=alone)
+
+
+def _record_checksum(record: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(record, sort_keys=True).encode())
 
 
 def _checksum(tree: Any) -> int:

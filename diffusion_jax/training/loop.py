@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Iterator
 
 from jax.sharding import Mesh
 
@@ -39,6 +40,7 @@ def take_steps(
     hosts.exchange("compiled")
     with (
         deferred_signals() as signals,
+        _until_saved(),
         contextlib.closing(Logs(outputs, done)) as logs,
         contextlib.closing(Saver(outputs, logs, digest)) as saver,
         contextlib.closing(prefetched(fetch, range(done, settings.steps))) as batches,
@@ -75,6 +77,17 @@ def take_steps(
                     write_preview(mesh, config, state.ema, picture := preview_place(outputs, step))
                     logs.write_picture(step, picture.local)
                 saver.later(picture.publish)
+
+
+@contextlib.contextmanager
+def _until_saved() -> Iterator[None]:
+    """No host ends, or tells of success, before the last save is whole."""
+    try:
+        yield
+    except Interrupted:
+        hosts.exchange("saved")
+        raise
+    hosts.exchange("saved")
 
 
 class _Clock:

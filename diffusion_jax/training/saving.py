@@ -9,7 +9,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import jax
 
 from diffusion_jax import hosts
+from diffusion_jax.errors import InputError
 from diffusion_jax.places import Place
+from diffusion_jax.progress import say
 from diffusion_jax.storage import checkpoint_folders, checkpoints
 from diffusion_jax.training.logs import Logs
 from diffusion_jax.training.state import TrainState, stored_trees
@@ -18,7 +20,7 @@ SECONDS_BETWEEN_LOG_UPLOADS = 120
 
 
 class Saver:
-    """Its tasks run in order, on one thread. One that fails ends the run."""
+    """Its tasks run in order, on one thread. A checkpoint that fails ends the run."""
 
     def __init__(self, workdir: Place, logs: Logs, data_digest: str) -> None:
         self._workdir, self._logs, self._data_digest = workdir, logs, data_digest
@@ -35,16 +37,16 @@ class Saver:
         about = {"config": dataclasses.asdict(config), "data_digest": self._data_digest}
 
         def write() -> None:
-            self._logs.publish()  # first, since a resume will not log these steps again
+            _try(self._logs.metrics.publish)  # first, since a resume will not log these steps again
             checkpoints.write(self._workdir, step, spec, about, trees)
             # A run that is skipping steps may have diverged, and must not push out good ones.
             if not trees["training"]["skipped_in_a_row"]:
-                checkpoint_folders.prune(self._workdir, config.train.keep_checkpoints)
+                _try(lambda: checkpoint_folders.prune(self._workdir, config.train.keep_checkpoints))
 
-        self.later(write)
+        self._pending.append(self._thread.submit(write))
 
     def later(self, task: Callable[[], None]) -> None:
-        self._pending.append(self._thread.submit(task))
+        self._pending.append(self._thread.submit(_try, task))
 
     def tend(self) -> None:
         """Raises any failure so far, and keeps a bucket's logs fresh."""
@@ -61,3 +63,10 @@ class Saver:
     def _wait(self) -> None:
         while self._pending:
             self._pending.popleft().result()
+
+
+def _try(chore: Callable[[], None]) -> None:
+    try:
+        chore()
+    except (InputError, OSError) as error:
+        say(f"Training goes on, though storing a log or picture, or pruning, failed: {error}")

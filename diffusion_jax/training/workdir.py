@@ -3,9 +3,11 @@
 import contextlib
 import dataclasses
 import json
+import os
 import secrets
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import filelock
 
@@ -36,9 +38,7 @@ def claim(workdir: Place) -> Iterator[Place]:
                 _check_contents(workdir)
                 held.enter_context(_lock(workdir))
                 clear_unfinished(workdir)
-                for folder in (workdir.local, workdir.local / "samples"):
-                    for left_by_a_kill in folder.glob(f"{PARTIAL}*"):
-                        Place(left_by_a_kill).remove()
+                _clear_partial_files(workdir.local)
         if hosts.count() > 1:
             _require_shared(workdir)
         yield workdir if hosts.is_leader() else scratch_place()
@@ -58,15 +58,24 @@ def _check_contents(workdir: Place) -> None:
         )
 
 
+def _clear_partial_files(workdir: Path) -> None:
+    """Only training's own: a sampler may be writing here too."""
+    for pattern in (*(f"{PARTIAL}*-{name}" for name in OUR_FILES), f"samples/{PARTIAL}*-step_*"):
+        for left_by_a_kill in filter(Path.is_file, workdir.glob(pattern)):
+            left_by_a_kill.unlink()
+
+
 def _lock(workdir: Place) -> contextlib.AbstractContextManager[object]:
     try:
         workdir.local.mkdir(parents=True, exist_ok=True)
         return filelock.FileLock(workdir.local / ".lock", blocking=False).acquire()
     except filelock.Timeout:
-        raise InputError(f"another run is using {workdir}; stop it or choose another") from None
+        raise InputError(
+            f"another run holds {workdir / '.lock'}; stop it or choose another --workdir"
+        ) from None
     except OSError as error:
         raise InputError(
-            f"cannot write to {workdir} ({error.strerror}); choose another --workdir"
+            f"cannot write to {workdir}, or lock it ({error.strerror}); choose another --workdir"
         ) from None
 
 
@@ -85,6 +94,9 @@ def _require_shared(workdir: Place) -> None:
                         "workdir, so put it in a gs:// bucket or on a network file system"
                     )
                 time.sleep(0.2)
+                for folder in reversed(sign.local.parents):
+                    with contextlib.suppress(OSError):  # so that NFS forgets what was not there
+                        os.scandir(folder).close()
     finally:
         if hosts.is_leader():
             sign.remove()
