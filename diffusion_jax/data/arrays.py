@@ -95,7 +95,7 @@ def _classes(path: Path, key: str, count: int) -> tuple[tuple[str, ...], Int[np.
         labels = labels.ravel()
         if labels.dtype.kind == "S":
             labels = np.strings.decode(labels, "utf-8", "backslashreplace")
-        if labels.dtype.kind in "biuf" and (labels % 1 == 0).all():
+        if labels.dtype.kind in "biuf" and (np.mod(labels, 1) == 0).all():
             labels = labels.astype(np.int64)
             if 0 <= labels.min() <= labels.max() < MAX_CLASS_NUMBER:
                 return tuple(map(str, range(labels.max() + 1))), labels.astype(np.int32)
