@@ -9,23 +9,14 @@ from typing import NoReturn
 from diffusion_jax.errors import InputError
 
 SAMPLER_OPTIONS = ("grid", "order", "eta", "stochastic")
-CLUSTER = ("coordinator", "num_hosts", "host_id")
+COORDINATION = ("coordinator", "num_hosts", "host_id")
 HOST_TIMEOUT = 60
 # Besides these, every mode takes --workdir and --config.
 FLAGS_OF_MODE = {
-    "train": (*CLUSTER, "host_timeout"),
+    "train": (*COORDINATION, "host_timeout"),
     "sample": (
-        *("model", "output", "num_samples", "seed", "batch_size"),
-        *(
-            "sampler",
-            "steps",
-            "clip",
-            "labels",
-            "guidance",
-            *SAMPLER_OPTIONS,
-            *CLUSTER,
-            "host_timeout",
-        ),
+        *("model", "output", "num_samples", "seed", "batch_size", "labels", "guidance"),
+        *("sampler", "steps", "clip", *SAMPLER_OPTIONS, *COORDINATION, "host_timeout"),
     ),
     "fit_sampler": ("model", "steps", "seed", "examples", "iterations"),
     "export": ("model", "output", "format"),
@@ -64,7 +55,7 @@ def parse_flags(argv: Sequence[str]) -> argparse.Namespace:
         parser.error("--mode=fit_sampler needs --steps, such as --steps=10")
     if flags.mode == "sample" and len(flags.steps or ()) > 1:
         parser.error("--mode=sample takes one number as --steps")
-    if any(getattr(flags, name) is not None for name in CLUSTER):
+    if any(getattr(flags, name) is not None for name in COORDINATION):
         if not re.fullmatch(r".+:\d+", flags.coordinator or "") or flags.num_hosts is None:
             parser.error("several hosts need --coordinator=HOST:PORT, --num_hosts and --host_id")
         if flags.host_id not in range(flags.num_hosts):

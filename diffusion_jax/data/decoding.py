@@ -119,9 +119,8 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
 
 def _opaque(image: Image.Image) -> Image.Image:
     """In L, RGB or CMYK, whichever its colour profile would be for. Transparency shows white."""
-    mode = (
-        "CMYK" if image.mode == "CMYK" else "L" if Image.getmodebase(image.mode) == "L" else "RGB"
-    )
+    grey = Image.getmodebase(image.mode) == "L"
+    mode = "L" if grey else "CMYK" if image.mode == "CMYK" else "RGB"
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == mode else image.convert(mode)

@@ -31,9 +31,7 @@ class Architecture:
     groups: Annotated[int, Ge(1)] = 32
     dropout: Annotated[float, Ge(0), Lt(1)] = 0.1
     dtype: ComputeDtype = "auto"
-    remat: bool = (
-        False  # compute each block again for its gradient, in place of keeping its insides
-    )
+    remat: bool = False  # compute each block again for its gradient, to save memory
     # Where diffusers' default UNet departs from the paper's, it has 8, 1e-5, 0 and 1 for these.
     head_channels: Annotated[int, Ge(1)] | None = None  # None is one attention head
     norm_epsilon: Annotated[float, Gt(0)] = 1e-6

@@ -39,10 +39,8 @@ def save_grid(
         raise InputError(f"a grid needs a batch of float images, not {array.dtype}{array.shape}")
     if output.suffix.lower() != ".png":
         raise InputError(f"a grid is a .png file, and {path} is not")
-    batch, columns = (
-        array.reshape(-1, *array.shape[-3:]),
-        array.shape[1] if array.ndim == 5 else None,
-    )
+    batch = array.reshape(-1, *array.shape[-3:])
+    columns = array.shape[1] if array.ndim == 5 else None
     write_samples(output, batch.shape, [batch], scaling, columns)
 
 

@@ -46,11 +46,8 @@ def take_steps(
         contextlib.closing(prefetched(fetch, range(done, settings.steps))) as batches,
         contextlib.closing(Monitor(logs, settings, done)) as monitor,
     ):
-        ballot, clock, save_due = (
-            hosts.Ballot(mesh),
-            _Clock(60 * settings.checkpoint_minutes),
-            False,
-        )
+        ballot, clock = hosts.Ballot(mesh), _Clock(60 * settings.checkpoint_minutes)
+        save_due = False
         for step in range(done + 1, settings.steps + 1):
             with monitor.waiting("input_wait"):
                 batch = next(batches)

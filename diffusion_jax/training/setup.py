@@ -79,10 +79,9 @@ def model_fields(described: Config | Spec) -> Fields:
 
 
 def _for_fine_tuning(fields: Fields, base: Spec) -> Fields:
-    shape = {"data.image_size": base.shape[:2], "data.channels": base.shape[2]}
-    return filled(fields, {} if is_array_file(fields["data.source"]) else shape) | model_fields(
-        base
-    )
+    if not is_array_file(fields["data.source"]):
+        fields = filled(fields, {"data.image_size": base.shape[:2], "data.channels": base.shape[2]})
+    return fields | model_fields(base)
 
 
 def _describing(spec: Spec, data: Dataset, conditional: bool) -> Spec:
