@@ -1,5 +1,6 @@
 """The one exception for a user's mistake."""
 
+import errno
 from collections.abc import Collection
 from numbers import Integral
 
@@ -21,7 +22,9 @@ def require_count(what: str, value: object, most: int | None = None, least: int 
 
 
 def error_line(error: object) -> str:
-    return " ".join(["error:", *str(error).split()])
+    full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+    remedy = "; make room, and run the same command again" if full else ""
+    return " ".join(["error:", *str(error).split()]) + remedy
 
 
 def gist(error: BaseException) -> str:

@@ -28,7 +28,7 @@ def local_path(path: str | os.PathLike[str]) -> Path:
 def require_space(folder: Path, needed: int) -> None:
     if needed > (free := shutil.disk_usage(folder).free):
         raise OSError(
-            f"{needed / 1e6:,.0f} MB are needed, and the disk has {free / 1e6:,.0f} MB free"
+            f"{needed / 1e6:,.1f} MB are needed, and the disk has {free / 1e6:,.1f} MB free"
         )
 
 

@@ -169,7 +169,7 @@ def test_a_log_that_cannot_be_written_is_an_error_and_not_a_hang(copy, photos, m
 
     monkeypatch.setattr(EventsWriter, "write_event", full)
     assert main(train_flags(copy, photos, "--config.train.steps=100")) == 1
-    assert "No space" in capsys.readouterr().err and len(names(copy / "checkpoints")) == 3
+    assert "device; make room" in capsys.readouterr().err and len(names(copy / "checkpoints")) == 3
 
 
 def test_a_finished_run_says_so_and_changes_nothing(copy, photos, capsys):
