@@ -13,7 +13,7 @@ from diffusion_jax.training.logs import Logs
 from diffusion_jax.training.monitor import Dispatched, Monitor
 
 
-@pytest.mark.parametrize(("step_seconds", "left_queued"), [(0.02, 29), (60, 2)])
+@pytest.mark.parametrize(("step_seconds", "left_queued"), [(0.02, 24), (60, 2)])
 def test_a_fast_device_is_not_waited_for_and_a_slow_one_is_not_buried(
     tmp_path, monkeypatch, step_seconds, left_queued
 ):

@@ -17,7 +17,7 @@ from diffusion_jax.parallel import SPLIT, WHOLE
 from diffusion_jax.randomness import example_keys
 from diffusion_jax.training.feeding import Feed, feed
 
-Losses = dict[str, list[Float[Array, ""]]]  # each batch's, perhaps not computed yet
+Losses = dict[str, float]
 
 MIN_DRAWS = 64  # a few examples are each taken at several timesteps
 
@@ -43,7 +43,10 @@ def held_out_losses(
 
     program = parallel.on_each_device(mesh, fixed_loss, (WHOLE, SPLIT, SPLIT), WHOLE)
     measure = program.lower(like, *inputs(held, batches[0])).compile()
-    return lambda params: {
-        name: [measure(params, *inputs(data, draws)) for draws in batches]
-        for name, data in parts.items()
-    }
+
+    def mean_loss(params: Params, data: Dataset) -> float:
+        # One at a time: independent programs that each reduce across CPU devices can deadlock.
+        jax.block_until_ready(params)
+        return float(np.mean([float(measure(params, *inputs(data, draws))) for draws in batches]))
+
+    return lambda params: {name: mean_loss(params, data) for name, data in parts.items()}

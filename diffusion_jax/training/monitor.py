@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
-import numpy as np
 
 from diffusion_jax.config import Train
 from diffusion_jax.errors import InputError
@@ -21,6 +20,7 @@ MAX_SKIPPED_IN_A_ROW = 20
 
 # JAX would queue 32 steps, which on a slow device is many minutes between Ctrl-C and the save.
 MAX_SECONDS_QUEUED, MIN_STEPS_QUEUED = 5, 2
+MAX_STEPS_QUEUED = 24  # so that the host waits here, and never inside a dispatch
 
 
 class Dispatched(NamedTuple):
@@ -86,17 +86,17 @@ class Monitor:
 
         summary = self._summary()
         steps_a_second = summary["images_per_second"] / self._train.batch_size
-        self._max_queued = max(MIN_STEPS_QUEUED, MAX_SECONDS_QUEUED * steps_a_second)
+        wanted = max(MIN_STEPS_QUEUED, MAX_SECONDS_QUEUED * steps_a_second)
+        self._max_queued = min(wanted, MAX_STEPS_QUEUED)
         diverged = metrics["skipped_in_a_row"] >= MAX_SKIPPED_IN_A_ROW
         due = self._step % self._train.log_every == 0 or self._step == self._start_step + 1
         note = "loss {loss:.4f}, {images_per_second:,.1f} images/s".format(**summary)
         self._progress.show(self._step, note, always=due)
-        means = {name: float(np.mean(jax.device_get(each))) for name, each in held_out.items()}
-        if means:
+        if held_out:
             line = "held-out loss {held_out_loss:.4f}; on examples trained on, {seen_loss:.4f}"
-            say(f"Step {self._step:,}: {line.format(**means)}")
-        if due or diverged or means:
-            self._log(**means)
+            say(f"Step {self._step:,}: {line.format(**held_out)}")
+        if due or diverged or held_out:
+            self._log(**held_out)
         if diverged:
             raise InputError(
                 f"training has diverged: {MAX_SKIPPED_IN_A_ROW} gradients in a row were not "
