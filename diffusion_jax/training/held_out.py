@@ -45,7 +45,7 @@ def held_out_losses(
     measure = program.lower(like, *inputs(held, batches[0])).compile()
 
     def mean_loss(params: Params, data: Dataset) -> float:
-        # One at a time: independent programs that each reduce across CPU devices can deadlock.
+        # One at a time: queued behind many steps, they can deadlock several CPU devices.
         jax.block_until_ready(params)
         return float(np.mean([float(measure(params, *inputs(data, draws))) for draws in batches]))
 
