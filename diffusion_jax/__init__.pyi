@@ -9,6 +9,13 @@ from .editing import invert as invert
 from .editing import progressive as progressive
 from .errors import InputError as InputError
 from .fitting.fit import fit_sampler as fit_sampler
+from .metrics.bound import bits_per_dim as bits_per_dim
+from .metrics.distances import frechet_distance as frechet_distance
+from .metrics.distances import inception_score as inception_score
+from .metrics.distances import kernel_distance as kernel_distance
+from .metrics.features import features as features
+from .metrics.manifolds import precision_recall as precision_recall
+from .metrics.neighbours import nearest_examples as nearest_examples
 from .model import Params as Params
 from .model import denoise as denoise
 from .model import denoiser as denoiser
@@ -21,7 +28,7 @@ from .process.gaussians import predict_x0 as predict_x0
 from .process.gaussians import q_sample as q_sample
 from .process.gaussians import q_step as q_step
 from .process.gaussians import reverse as reverse
-from .process.losses import kl_term as kl_term
+from .process.likelihood import kl_term as kl_term
 from .process.losses import kl_weight as kl_weight
 from .process.schedules import Level as Level
 from .process.schedules import Schedule as Schedule
@@ -37,6 +44,7 @@ from .sampling.plans import solve as solve
 from .sampling.unipc import UniPC as UniPC
 from .scaling import Scaling as Scaling
 from .spec import Spec as Spec
+from .storage.feature_networks import feature_network as feature_network
 from .storage.models import export as export
 from .storage.models import load as load
 from .storage.samples import save_grid as save_grid

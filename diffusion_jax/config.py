@@ -19,7 +19,11 @@ from diffusion_jax.spec import MAX_FINAL_ALPHA_BAR, Diffusion, Sampling, Side, S
 T = TypeVar("T")
 Fields = dict[str, Any]  # by dotted name
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Metric = Literal[
+    "fid", "inception_score", "fd_dinov2", "kid", "precision_recall", "bits_per_dim", "memorisation"
+]
 
+MAX_SCORED = 1_000_000
 MAX_SEED = 2**32 - 1  # JAX keeps a seed's low 32 bits
 
 
@@ -76,6 +80,23 @@ class Train:
 
 
 @dataclasses.dataclass(frozen=True)
+class Eval:
+    """Scoring during a run. `--mode=eval` has flags for these."""
+
+    every: NonNegativeInt = 0  # steps; 0 is never
+    metrics: Annotated[tuple[Metric, ...], Field(min_length=1)] = (
+        *("fid", "inception_score", "kid", "precision_recall", "memorisation"),
+    )
+    num_samples: Annotated[int, Field(gt=0, le=MAX_SCORED)] = 5_000
+    num_reference: PositiveInt | None = None  # None is all
+    num_test: PositiveInt = 64
+    sampler: SamplerName = "unipc"
+    steps: PositiveInt = 20
+    inception_weights: str = ""
+    dinov2_weights: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
 class Config:
     """With no field open. A stored config that lacks a field gets its default from here."""
 
@@ -85,6 +106,7 @@ class Config:
     diffusion: Diffusion = Diffusion()
     sampling: Sampling = Sampling()
     train: Train = Train()
+    eval: Eval = Eval()
 
     def __post_init__(self) -> None:
         if not self.diffusion.reaches_noise:
@@ -120,7 +142,7 @@ OPEN: dict[str, type] = {
 OPEN_BY_DEFAULT = ("data.flip", "data.held_out", "sampling.clip", "train.held_out_every")
 MAY_BE_NONE: dict[str, type] = {
     **dict.fromkeys(("data.channel_axis", "sampling.steps", "network.head_channels"), object),
-    "train.microbatch_size": object,
+    **dict.fromkeys(("train.microbatch_size", "eval.num_reference"), object),
     "sampling.grid": str,
 }
 

@@ -1,6 +1,7 @@
 """Drawing any number of samples on all devices, a batch at a time."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 
 import jax
@@ -32,14 +33,11 @@ def generate(
     on_progress: Callable[[float], None] = lambda fraction: None,
     labels: Int[np.ndarray, " count"] | None = None,
     guidance: float = 1.0,
+    skip: int = 0,
 ) -> Iterator[Float[np.ndarray, "batch height width channels"]]:
-    """Yields the images of `sample(params, rng, count, labels=labels)`, in order, on every host."""
-    height, width, _ = params.spec.shape
-    largest = batch_size or mesh.size * max(1, PIXELS_PER_DEVICE // (height * width))
-    # Batches are equal, the last one padded, so that there is one shape to compile.
-    batches = -(-count // largest)
-    size = parallel.round_up(mesh, -(-count // batches))
-    firsts = range(0, count, size)
+    """Yields `sample(params, rng, count, labels=labels)[skip:]`, in order, on every host."""
+    size = equal_batches(mesh, params.spec.shape, count - skip, batch_size)
+    firsts = range(skip, count, size)
     # The scan runs in equal pieces, to show progress: a host callback in it could not be cached.
     steps = plan.levels.num_steps
     per_call = max(n for n in range(1, MAX_STEPS_PER_CALL + 1) if steps % n == 0)
@@ -58,6 +56,12 @@ def generate(
         drawn = to_user_units(params.spec.scaling, parallel.gather(mesh, trajectory.x))
         yield np.asarray(drawn)[: count - first]
     on_progress(1.0)
+
+
+def equal_batches(mesh: Mesh, shape: tuple[int, ...], count: int, most: int | None) -> int:
+    """Their size. The last is padded, so that there is one shape to compile."""
+    most = most or mesh.size * max(1, PIXELS_PER_DEVICE // (shape[0] * shape[1]))
+    return parallel.round_up(mesh, math.ceil(count / math.ceil(count / most)))
 
 
 @functools.lru_cache(maxsize=4)

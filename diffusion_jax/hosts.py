@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import io
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -97,6 +98,19 @@ def exchange(message: str) -> list[str]:
     data = message.encode(errors="replace")[:MAX_MESSAGE_BYTES].ljust(MAX_MESSAGE_BYTES, b"\0")
     rows = multihost_utils.process_allgather(np.frombuffer(data, np.uint8))
     return [row.tobytes().rstrip(b"\0").decode(errors="replace") for row in rows]
+
+
+def from_leader(array: np.ndarray | None) -> np.ndarray | None:
+    """Host 0's array, or its lack of one, on every host."""
+    if count() == 1:
+        return array
+    buffer = io.BytesIO()
+    if is_leader() and array is not None:
+        np.save(buffer, array)
+    if not (size := int(exchange(str(buffer.tell()))[0])):
+        return None
+    data = np.frombuffer(buffer.getvalue().ljust(size, b"\0"), np.uint8)
+    return np.load(io.BytesIO(multihost_utils.broadcast_one_to_all(data).astype(np.uint8).data))
 
 
 @contextlib.contextmanager

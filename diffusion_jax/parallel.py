@@ -19,8 +19,17 @@ SPLIT = PartitionSpec(AXIS)  # each device holds its share of the first axis
 
 def whole_mesh(count: int | None = None) -> Mesh:
     """Every host's devices."""
+    return _mesh_of(jax.devices()[:count])
+
+
+def own_device() -> Mesh:
+    """For a library call, which other hosts do not make."""
+    return _mesh_of(jax.local_devices()[:1])
+
+
+def _mesh_of(devices: list[Any]) -> Mesh:
     # Explicit axes, which jax.make_mesh gives, cannot index a table by timestep.
-    return Mesh(np.array(jax.devices()[:count]), (AXIS,), (AxisType.Auto,))
+    return Mesh(np.array(devices), (AXIS,), (AxisType.Auto,))
 
 
 def describe(mesh: Mesh) -> str:

@@ -14,6 +14,7 @@ class Progress:
 
     def __init__(self, label: str, total: int, done: int = 0) -> None:
         self._label, self._total, self._first = label, total, done
+        self._shown = -1
         self._started = self._last_line = time.monotonic()
         self._layout = "{desc} {n:,}/{total:,} {bar} {remaining} left{postfix}"
         self._bar = tqdm(
@@ -27,11 +28,11 @@ class Progress:
         )
 
     def show(self, done: int, note: str = "", always: bool = False) -> None:
-        now = time.monotonic()
+        now, repeated, self._shown = time.monotonic(), done == self._shown, done
         if not self._bar.disable:
             self._bar.set_postfix_str(note, refresh=False)
             self._bar.update(done - self._bar.n)
-        elif always or done == self._total or now - self._last_line > SECONDS_BETWEEN_LINES:
+        elif always or (not repeated and (done == self._total or self._due(now))):
             self._last_line = now
             line = tqdm.format_meter(
                 done,
@@ -43,6 +44,9 @@ class Progress:
                 initial=self._first,
             )
             say(line)
+
+    def _due(self, now: float) -> bool:
+        return now - self._last_line > SECONDS_BETWEEN_LINES
 
     def close(self) -> None:
         self._bar.close()

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float, Shaped
+from jaxtyping import Float, Shaped, UInt8
 
 from diffusion_jax.errors import InputError
 from diffusion_jax.sampling.clipping import UNIT_BOUNDS, Bounds
@@ -28,6 +28,18 @@ def to_model_space(scaling: Scaling | None, x: Given) -> Float[Array, "*batch ch
 
 def to_user_units(scaling: Scaling | None, x: Given) -> Values:
     return _to_unit_interval(x) if scaling is None else scaling.restored(_wide_enough(scaling, x))
+
+
+def to_bytes(images: Given) -> UInt8[Array | np.ndarray, "*batch channels"]:
+    """Images as a file would hold them, from uint8 or from floats in [0, 1]."""
+    if images.dtype == np.uint8:
+        return images
+    if not jnp.issubdtype(images.dtype, jnp.floating):
+        raise InputError(f"images must be uint8, or floats in [0, 1], not {images.dtype}")
+    if not isinstance(images, jax.core.Tracer) and not 0 <= images.min() <= images.max() <= 1:
+        span = f"from {images.min():g} to {images.max():g}"
+        raise InputError(f"images must be uint8, or floats in [0, 1]; these run {span}")
+    return (images.astype(np.float32) * 255).round().astype(np.uint8)
 
 
 def data_bounds(scaling: Scaling | None) -> Bounds:

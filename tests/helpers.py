@@ -78,3 +78,20 @@ def logged(workdir):
 def contents(folder):
     files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
     return {path: path.read_bytes() for path in files}
+
+
+def write_small_dinov2(folder, seed=0):
+    from diffusion_jax.storage import feature_networks, tensors
+
+    folder.mkdir(exist_ok=True)
+    config = {"model_type": "dinov2", "hidden_act": "gelu", "use_swiglu_ffn": False}
+    config |= {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "mlp_ratio": 1}
+    config |= {"patch_size": 14, "image_size": 28, "layer_norm_eps": 1e-6}
+    (folder / "config.json").write_text(json.dumps(config))
+    shapes = feature_networks._dinov2_shapes(
+        *feature_networks._dinov2_described(folder / "config.json")
+    )
+    rng = np.random.default_rng(seed)
+    weights = {name: rng.normal(size=shape) / 2 for name, shape in shapes.items()}
+    tensors.write_tensors(folder / "model.safetensors", weights)
+    return folder

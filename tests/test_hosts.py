@@ -106,6 +106,22 @@ def test_two_hosts_stop_together_in_a_bucket_and_give_one_machines_result(
         np.testing.assert_allclose(np.load(file), 255 * expected, atol=0.6)
 
 
+def test_two_hosts_score_as_one_machine_does(two_hosts, bucket, params, photos, tmp_path):
+    dj.export(params, tmp_path / "model")
+    flags = ["--mode=eval", f"--model={tmp_path}/model", "--num_samples=11", "--num_test=2"]
+    flags += [f"--reference={photos}", f"--test_data={photos}", "--batch_size=4"]
+    flags += [f"--dinov2_weights={helpers.write_small_dinov2(tmp_path / 'dinov2')}"]
+    flags += ["--metrics=fd_dinov2,memorisation,bits_per_dim"]
+    assert main([*flags, f"--output={tmp_path}/alone/scores.json"]) == 0
+    for part in sorted(tmp_path.glob("alone/parts/*"))[::2]:  # as if it had been stopped
+        bucket.put_file(str(part), f"bucket/eval/parts/{part.name}")
+    statuses, _, errors = ends(two_hosts([*flags, "--output=gs://bucket/eval/scores.json"]))
+    assert statuses == [0, 0], errors
+    ours = json.loads(bucket.cat_file("bucket/eval/scores.json"))["metrics"]
+    alone = json.loads((tmp_path / "alone/scores.json").read_text())["metrics"]
+    assert ours == pytest.approx(alone, rel=1e-3)
+
+
 def test_a_lost_host_ends_the_run_and_one_machine_resumes_it(two_hosts, photos, tmp_path, capsys):
     flags = train_flags(tmp_path / "run", photos, "--config.train.checkpoint_minutes=0.001")
     first, second = two_hosts([*flags, "--config.train.steps=9999", "--host_timeout=8"])

@@ -10,14 +10,20 @@ from diffusion_jax.errors import InputError
 
 SAMPLER_OPTIONS = ("grid", "order", "eta", "stochastic")
 COORDINATION = ("coordinator", "num_hosts", "host_id")
+DRAWING = (
+    *("model", "seed", "batch_size", "labels", "guidance"),
+    *("sampler", "steps", "clip", *SAMPLER_OPTIONS),
+)
+SCORING = (
+    *("metrics", "samples", "image_size", "reference", "num_reference", "test_data", "num_test"),
+    *("inception_weights", "dinov2_weights"),
+)
 HOST_TIMEOUT = 60
 # Besides these, every mode takes --workdir and --config.
 FLAGS_OF_MODE = {
     "train": (*COORDINATION, "host_timeout"),
-    "sample": (
-        *("model", "output", "num_samples", "seed", "batch_size", "labels", "guidance"),
-        *("sampler", "steps", "clip", *SAMPLER_OPTIONS, *COORDINATION, "host_timeout"),
-    ),
+    "sample": ("output", "num_samples", *DRAWING, *COORDINATION, "host_timeout"),
+    "eval": ("output", "num_samples", *DRAWING, *SCORING, *COORDINATION, "host_timeout"),
     "fit_sampler": ("model", "steps", "seed", "examples", "iterations"),
     "export": ("model", "output", "format"),
 }
@@ -45,16 +51,23 @@ def parse_flags(argv: Sequence[str]) -> argparse.Namespace:
             flags.workdir = str(Path("runs", Path(flags.config).stem))
     elif overrides:
         parser.error(f"--mode={flags.mode} does not take {overrides[0]}")
+    elif flags.samples:
+        for name in ("workdir", *DRAWING):
+            if getattr(flags, name) is not None:
+                parser.error(f"--samples are already drawn, so --{name} has no use")
     elif (flags.workdir is None) == (flags.model is None):
-        parser.error(f"--mode={flags.mode} needs either --workdir or --model")
+        other = ", or else --samples" * (flags.mode == "eval")
+        parser.error(f"--mode={flags.mode} needs either --workdir or --model{other}")
+    elif flags.image_size:
+        parser.error("--image_size is for --samples: a model has its own")
     if "" in (flags.workdir, flags.model):
         parser.error("--workdir or --model is empty")
     if flags.mode == "export" and not flags.output:
         parser.error("--mode=export needs --output, a new folder")
     if flags.mode == "fit_sampler" and not flags.steps:
         parser.error("--mode=fit_sampler needs --steps, such as --steps=10")
-    if flags.mode == "sample" and len(flags.steps or ()) > 1:
-        parser.error("--mode=sample takes one number as --steps")
+    if flags.mode != "fit_sampler" and len(flags.steps or ()) > 1:
+        parser.error(f"--mode={flags.mode} takes one number as --steps")
     if any(getattr(flags, name) is not None for name in COORDINATION):
         if not re.fullmatch(r".+:\d+", flags.coordinator or "") or flags.num_hosts is None:
             parser.error("several hosts need --coordinator=HOST:PORT, --num_hosts and --host_id")
@@ -101,7 +114,30 @@ def _build_parser() -> argparse.ArgumentParser:
     add("--eta", type=float, help="of ddim, from 0 to 1")
     add("--stochastic", action="store_const", const=True, help="for dpm_solver")
 
-    title = "train or sample on several hosts; a TPU pod or Slurm is found without these"
+    title = (
+        "--mode=eval scores 50,000 samples, drawn as above; --output is a folder or a .json file; "
+        "a SET is a folder, FILE.npz[@KEY] or tfds:NAME[@SPLIT]"
+    )
+    add = parser.add_argument_group(title).add_argument
+    add(
+        "--metrics",
+        type=lambda text: tuple(dict.fromkeys(map(str.strip, text.split(",")))),
+        metavar="A,B",
+        help="default: fid,inception_score,kid,precision_recall,memorisation; "
+        "also fd_dinov2 and bits_per_dim",
+    )
+    add("--samples", metavar="SET", help="scored in place of a model's; default count: all")
+    add(
+        "--image_size", type=_positive, metavar="N", help="to crop and resize a --samples folder to"
+    )
+    add("--reference", metavar="SET", help="real examples; default: the run's data")
+    add("--num_reference", type=_positive, metavar="N", help="default: all")
+    add("--test_data", metavar="SET", help="for bits_per_dim; default: the run's held-out data")
+    add("--num_test", type=_positive, metavar="N", help="default: all, up to 10,000")
+    add("--inception_weights", metavar="FILE", help="a copy of pytorch-fid's; default: download")
+    add("--dinov2_weights", metavar="SOURCE", help="default: facebook/dinov2-small")
+
+    title = "train, sample or eval on several hosts; a TPU pod or Slurm is found without these"
     add = parser.add_argument_group(title).add_argument
     add("--coordinator", metavar="HOST:PORT", help="host 0's address, and a free port on it")
     add("--num_hosts", type=_positive, metavar="N")

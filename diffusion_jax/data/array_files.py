@@ -74,7 +74,10 @@ def _chosen_key(path: Path, shapes: dict[str, tuple[int, ...]], key: str) -> str
     listing = ", ".join(f"{name!r} {shape}" for name, shape in list(shapes.items())[:12])
     if key:
         raise InputError(f"{path} has no array {key!r}; it holds {listing}")
-    raise InputError(f"{path} holds {listing or 'nothing'}; name the examples' array as data.key")
+    raise InputError(
+        f"{path} holds {listing or 'nothing'}; name the examples' array as data.key, "
+        "or in --mode=eval as FILE@KEY"
+    )
 
 
 def _shape_of(archive: zipfile.ZipFile, name: str) -> tuple[int, ...]:

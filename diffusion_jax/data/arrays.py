@@ -20,7 +20,9 @@ Examples = Num[np.ndarray, "examples height width channels"]
 MAX_CLASS_NUMBER = 100_000
 
 
-def open_arrays(path: Path, key: str, label_key: str, channel_axis: int | None) -> Dataset:
+@contextlib.contextmanager
+def mapped(path: Path, key: str) -> Iterator[tuple[np.ndarray, Path, str]]:
+    """The array, its folder in the cache, and a text that changes when the file does."""
     status = path.stat()
     version = f"{status.st_size}/{status.st_mtime_ns}/{status.st_ctime_ns}"
 
@@ -29,7 +31,11 @@ def open_arrays(path: Path, key: str, label_key: str, channel_axis: int | None) 
         if not copy.exists():  # either none is needed, which is quick to find, or it was deleted
             note.unlink(missing_ok=True)
         copied = remembered(note, version, lambda: array_files.unpack(path, key, copy) == copy)
-        array = np.asarray(np.load(copy if copied else path, mmap_mode="r"))
+        yield np.asarray(np.load(copy if copied else path, mmap_mode="r")), folder, version
+
+
+def open_arrays(path: Path, key: str, label_key: str, channel_axis: int | None) -> Dataset:
+    with mapped(path, key) as (array, folder, version):
         examples = _as_examples(path, array, channel_axis)
         scaling = remembered(
             folder / f"scaling_{channel_axis}.json",

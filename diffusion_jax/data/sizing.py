@@ -13,6 +13,7 @@ from diffusion_jax.data.dataset import Shape
 from diffusion_jax.data.decoding import is_colour, size_of
 from diffusion_jax.data.entries import locked_entry, remembered
 from diffusion_jax.data.workers import Unreadable, Workers
+from diffusion_jax.errors import InputError
 
 FILES_MEASURED = 256
 MAX_KEPT_PIXELS = 256 * 256  # images of one size up to this were made for training
@@ -26,6 +27,7 @@ class Wanted:
 
     size: tuple[int, int] | None = None
     channels: int | None = None
+    unresized: bool = False  # with no size: the images' own, however large
 
 
 class _NoImages(Exception):
@@ -34,7 +36,8 @@ class _NoImages(Exception):
 
 def shape_for(files: ImageFiles, wanted: Wanted, workers: Workers) -> Shape:
     def survey() -> Shape:
-        size = wanted.size or suited_size(_some_sizes(files, workers))
+        choose = _only_size if wanted.unresized else suited_size
+        size = wanted.size or choose(_some_sizes(files, workers))
         return *size, wanted.channels or (3 if _any_colour(files, workers) else 1)
 
     if wanted.size and wanted.channels:
@@ -60,6 +63,14 @@ def suited_size(sizes: list[tuple[int, int]]) -> tuple[int, int]:
         8 * round(min(side / min(common), MAX_ASPECT) * SIDE_OF_PHOTOS / 8) for side in common
     )
     return height, width
+
+
+def _only_size(sizes: list[tuple[int, int]]) -> tuple[int, int]:
+    if len(found := sorted({*sizes})) > 1:
+        raise InputError(
+            f"the images differ in size, as {found[0]} and {found[-1]}; set an image_size"
+        )
+    return found[0]
 
 
 def _some_sizes(files: ImageFiles, workers: Workers) -> list[tuple[int, int]]:

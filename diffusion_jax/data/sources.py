@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from typing import Literal
 
 from diffusion_jax.data.arrays import open_arrays
 from diffusion_jax.data.bundled_images import BUNDLED, open_bundled
@@ -19,7 +20,7 @@ HOW_TO_NAME_ONE = "set --config.data.source to a folder of images, an .npy or .n
 
 def open_dataset(
     source: str | os.PathLike[str],
-    image_size: int | Sequence[int] | None = None,
+    image_size: int | Sequence[int] | Literal["original"] | None = None,
     *,
     channels: int | None = None,
     split: str = "train",
@@ -33,7 +34,7 @@ def open_dataset(
 
     Args:
       source: a folder of images, an `.npy` or `.npz` file, or `tfds:NAME`.
-      image_size: a side, or height and width; by default, what suits the images.
+      image_size: a side, height and width, or "original"; by default, what suits the images.
       channels: 1 or 3; by default, 1 if every image is grey. Arrays keep their own shape.
       split: of a TFDS source.
       data_dir: where TFDS keeps its data, if not in its usual place. It may be `gs://`.
@@ -43,7 +44,9 @@ def open_dataset(
       workers: processes that decode images; by default, one for each core.
     """
     channels = None if channels is None else require_count("channels", channels, MAX_SIDE)
-    name, wanted = os.fspath(source), Wanted(_sides(image_size), channels)
+    unresized = isinstance(image_size, str) and image_size == "original"
+    name = os.fspath(source)
+    wanted = Wanted(None if unresized else _sides(image_size), channels, unresized)
     if not name:
         raise InputError(f"this config has no data.source; {HOW_TO_NAME_ONE}")
     if channel_axis not in (None, 1, 3, -1):
@@ -70,7 +73,7 @@ def is_array_file(source: str) -> bool:
     return source.lower().endswith((".npy", ".npz")) and local_path(source).is_file()
 
 
-def _sides(size: int | Sequence[int] | None) -> tuple[int, int] | None:
+def _sides(size: object) -> tuple[int, int] | None:
     if size is None:
         return None
     sides = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)

@@ -10,13 +10,8 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from diffusion_jax.errors import require_one_of
-from diffusion_jax.process.gaussians import (
-    Variance,
-    posterior,
-    q_sample,
-    reverse,
-    reverse_variances,
-)
+from diffusion_jax.process.gaussians import Variance, q_sample
+from diffusion_jax.process.likelihood import positive_variances
 from diffusion_jax.process.schedules import Batch, Schedule, Table, Timestep, at
 
 LossKind = Literal["simple", "kl", "v"]
@@ -34,22 +29,6 @@ def kl_weight(
     return at(loss_weights(schedule, "kl", variance), t)
 
 
-def kl_term(
-    schedule: Schedule, x0: Batch, x_t: Batch, t: Timestep, eps: Batch, variance: Variance = "beta"
-) -> Batch:
-    """L_{t−1} = KL(q(x_{t−1} | x_t, x_0) ‖ p(x_{t−1} | x_t)), in nats per dimension. Eqs. 5 and 8.
-
-    `eps` is the network's prediction.
-    """
-    p_variance = _positive_variances(schedule, variance)
-    ratio = _positive_variances(schedule, "beta_tilde") / p_variance
-    x0, x_t, eps = jnp.broadcast_arrays(x0, x_t, eps)
-    q_mean, _ = posterior(schedule, x0, x_t, t)
-    p_mean, _ = reverse(schedule, x_t, t, eps)
-    constant = at((ratio - 1 - np.log(ratio)) / 2, t, x_t)
-    return constant + (q_mean - p_mean) ** 2 / at(2 * p_variance, t, x_t)
-
-
 def loss_weights(schedule: Schedule, kind: LossKind, variance: Variance) -> Table:
     require_one_of("loss", kind, get_args(LossKind))
     s = schedule.tables
@@ -57,7 +36,7 @@ def loss_weights(schedule: Schedule, kind: LossKind, variance: Variance) -> Tabl
         case "simple":  # eq. 14
             return np.ones_like(s.beta)
         case "kl":  # eq. 12
-            sigma_squared = _positive_variances(schedule, variance)
+            sigma_squared = positive_variances(schedule, variance)
             return s.beta**2 / (2 * sigma_squared * s.alpha * (1 - s.alpha_bar))
         case "v":  # ‖v − v_θ‖² = ‖ε − ε_θ‖² / ᾱ_t
             return 1 / s.alpha_bar
@@ -83,8 +62,3 @@ def draw_timestep(schedule: Schedule, distribution: Timesteps, key: Array) -> In
         case "log_snr_normal":
             drawn = HALF_LOG_SNR_MEAN + HALF_LOG_SNR_STD * jax.random.normal(key)
             return jnp.argmin(jnp.abs(drawn - schedule.half_log_snr))
-
-
-def _positive_variances(schedule: Schedule, variance: Variance) -> Table:
-    """β̃ is 0 at the first step. There the paper's code takes the second step's β̃, for either σ²."""
-    return np.append(schedule.tables.beta_tilde[1], reverse_variances(schedule, variance)[1:])

@@ -53,7 +53,7 @@ def write_samples(
     labels: Int[np.ndarray, " count"] | None = None,
 ) -> None:
     """The suffix picks the form. A bad `output` fails before the first batch is asked for."""
-    suffix, finite = output.suffix.lower(), map(_require_finite, batches)
+    suffix, finite = output.suffix.lower(), map(require_finite, batches)
     pixels = (to_pixels(batch, scaling) for batch in finite)
     if suffix not in (".png", ".npz", ".npy"):
         if scaling or suffix in Image.registered_extensions():
@@ -78,7 +78,7 @@ def write_samples(
                         np.save(member, labels)
 
 
-def _require_finite(batch: HostBatch) -> HostBatch:
+def require_finite(batch: HostBatch) -> HostBatch:
     if not np.isfinite(batch).all():
         raise InputError("the samples hold NaN, so they were not saved; try an earlier checkpoint")
     return batch

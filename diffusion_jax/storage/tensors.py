@@ -15,14 +15,20 @@ Tensors = dict[str, np.ndarray]
 
 def read_tensors(path: Path) -> Tensors:
     try:
-        return (read_torch_archive if path.suffix == ".bin" else safetensors.numpy.load_file)(path)
+        safe = path.suffix == ".safetensors"
+        return (safetensors.numpy.load_file if safe else read_torch_archive)(path)
     except Exception as error:  # a damaged pickle can raise anything
         raise InputError(
             f"{path} cannot be read as weights ({gist(error)}); copy or download it again"
         ) from error
 
 
-def checked(path: Path, tensors: Tensors, shapes: Mapping[str, tuple[int, ...]]) -> Tensors:
+def checked(
+    path: Path,
+    tensors: Tensors,
+    shapes: Mapping[str, tuple[int, ...]],
+    network: str = "the config beside it",
+) -> Tensors:
     """The tensors in float32, if they are just the ones that the network needs."""
     faults = [f"it lacks {name}" for name in shapes if name not in tensors]
     for name, tensor in tensors.items():
@@ -31,7 +37,7 @@ def checked(path: Path, tensors: Tensors, shapes: Mapping[str, tuple[int, ...]])
         elif tensor.shape != shapes[name] or not jnp.issubdtype(tensor.dtype, jnp.floating):
             faults.append(f"{name} is {tensor.dtype}{tensor.shape}, not float{shapes[name]}")
     if faults:
-        raise InputError(f"{path} does not fit the config beside it: {faults[0]}")
+        raise InputError(f"{path} does not fit {network}: {faults[0]}")
     tensors = {name: tensor.astype(np.float32, copy=False) for name, tensor in tensors.items()}
     for name, tensor in tensors.items():
         if not np.isfinite(tensor).all():

@@ -19,12 +19,19 @@ from diffusion_jax.training.logs import Logs
 from diffusion_jax.training.monitor import Dispatched, Monitor
 from diffusion_jax.training.previews import preview_place, write_preview
 from diffusion_jax.training.saving import Saver
+from diffusion_jax.training.scoring import Scorer, is_scored
 from diffusion_jax.training.state import TrainState
 from diffusion_jax.training.step import parallel_train_step
 
 
 def take_steps(
-    mesh: Mesh, outputs: Place, state: TrainState, training: Dataset, held: Dataset, digest: str
+    mesh: Mesh,
+    outputs: Place,
+    state: TrainState,
+    training: Dataset,
+    held: Dataset,
+    digest: str,
+    scorer: Scorer | None,
 ) -> None:
     config, spec, done = state.config, state.ema.spec, int(state.step)
     settings = config.train
@@ -46,6 +53,18 @@ def take_steps(
         contextlib.closing(prefetched(fetch, range(done, settings.steps))) as batches,
         contextlib.closing(Monitor(logs, settings, done)) as monitor,
     ):
+
+        def score(step: int) -> None:
+            def stop_if_asked() -> None:
+                if stop := max(map(int, hosts.exchange(str(max(signals, default=0))))):
+                    raise Interrupted(stop, step)
+
+            if scorer:
+                with monitor.paused():
+                    logs.write_scalars(step, scorer.score(outputs, step, state.ema, stop_if_asked))
+
+        if scorer and done and done % config.eval.every == 0 and not is_scored(outputs, done):
+            score(done)
         ballot, clock = hosts.Ballot(mesh), _Clock(60 * settings.checkpoint_minutes)
         save_due = False
         for step in range(done + 1, settings.steps + 1):
@@ -58,7 +77,9 @@ def take_steps(
             saver.tend()
 
             stop_signal, late = ballot.cast(max(signals, default=0), clock.rings())
-            save_due |= bool(late) or step % settings.checkpoint_every == 0
+            scoring = bool(scorer) and (last or step % config.eval.every == 0)
+            # Scoring can take long, so the steps before it are saved first.
+            save_due |= scoring or bool(late) or step % settings.checkpoint_every == 0
             if last or stop_signal or save_due:
                 monitor.catch_up()
                 # A save waits for a good step, so that a run which diverges resumes from before.
@@ -74,6 +95,8 @@ def take_steps(
                     write_preview(mesh, config, state.ema, picture := preview_place(outputs, step))
                     logs.write_picture(step, picture.local)
                 saver.later(picture.publish)
+            if scoring and not state.skipped_in_a_row:
+                score(step)
 
 
 @contextlib.contextmanager

@@ -1,10 +1,8 @@
 """What a checkpoint keeps of a run, and whether a new command may continue it."""
 
 import dataclasses
-import hashlib
 
 import jax
-import numpy as np
 
 from diffusion_jax.config import OPEN, Config, Fields, flat_fields, parse
 from diffusion_jax.data.dataset import Dataset
@@ -16,7 +14,7 @@ from diffusion_jax.recipes import by_length, filled, settle
 from diffusion_jax.spec import Spec
 from diffusion_jax.storage import checkpoints
 from diffusion_jax.storage.checkpoint_folders import whole_checkpoints
-from diffusion_jax.training.setup import model_fields
+from diffusion_jax.training.setup import digest_of, model_fields
 from diffusion_jax.training.state import TrainState, new_state, stored_trees
 
 FIXED = {
@@ -90,14 +88,6 @@ def check_data(stored: Stored, data: Dataset) -> None:
             f"the values in {source!r} are far from those that this run began with; put them "
             "back, or fine-tune in another --workdir with train.init_from"
         )
-
-
-def digest_of(data: Dataset) -> str:
-    """Of 64 examples spread over the data: enough to tell one data set from another."""
-    digest = hashlib.sha256()
-    for index in np.linspace(0, len(data) - 1, 64).astype(int):
-        digest.update(data.stored(index).tobytes())
-    return digest.hexdigest()
 
 
 def _checked_changes(old: Config, new: Config) -> dict[str, str]:

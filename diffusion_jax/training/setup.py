@@ -1,6 +1,7 @@
 """What a run starts from: its settled config, its model and its data."""
 
 import dataclasses
+import hashlib
 from typing import Any
 
 import numpy as np
@@ -67,6 +68,21 @@ def split_data(config: Config, spec: Spec, data: Dataset) -> tuple[Dataset, Data
     return data, other.subset(by_lot(other, count))
 
 
+def unseen_examples(config: Config, data: Dataset) -> Dataset:
+    """All that the run does not train on: a whole TFDS split, or those that it holds out."""
+    if config.data.held_out_split in data.other_splits:
+        return open_data(flat_fields(config), split=config.data.held_out_split)
+    return hold_out(data if config.data.classes else _unlabelled(data), config.data.held_out)[1]
+
+
+def digest_of(data: Dataset) -> str:
+    """Of 64 examples spread over the data: enough to tell one data set from another."""
+    digest = hashlib.sha256()
+    for index in np.linspace(0, len(data) - 1, 64).astype(int):
+        digest.update(data.stored(index).tobytes())
+    return digest.hexdigest()
+
+
 def model_fields(described: Config | Spec) -> Fields:
     """The fields without which a model's weights would mean something else."""
     fields = flat_fields(described)
@@ -125,6 +141,10 @@ def _relabelled(data: Dataset, spec: Spec) -> Dataset:
         )
     labels = np.append(numbers, NO_CLASS).astype(np.int32)[data.labels]
     return dataclasses.replace(data, labels=labels, classes=spec.classes)
+
+
+def _unlabelled(data: Dataset) -> Dataset:
+    return dataclasses.replace(data, labels=np.full_like(data.labels, NO_CLASS), classes=())
 
 
 def _numbers_in(spec: Spec, names: tuple[str, ...]) -> np.ndarray:

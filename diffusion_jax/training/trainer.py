@@ -17,12 +17,16 @@ from diffusion_jax.storage.checkpoint_folders import set_aside
 from diffusion_jax.training import previews, resuming
 from diffusion_jax.training.logs import last_logged_step
 from diffusion_jax.training.loop import take_steps
-from diffusion_jax.training.setup import fresh_setup, model_fields, open_data, split_data
+from diffusion_jax.training.scoring import Scorer
+from diffusion_jax.training.setup import digest_of, fresh_setup, model_fields, open_data, split_data
 from diffusion_jax.training.state import TrainState, new_state
 from diffusion_jax.training.workdir import claim, write_config
 
 MAX_UNREADABLE_SHOWN, MAX_CLASSES_SHOWN = 20, 20
-OWN_TO_EACH_HOST = ("data.source", "data.data_dir", "train.init_from")
+OWN_TO_EACH_HOST = (
+    *("data.source", "data.data_dir", "train.init_from"),
+    *("eval.inception_weights", "eval.dinov2_weights"),
+)
 
 
 def train(fields: Fields, workdir: Place) -> Place:
@@ -44,9 +48,12 @@ def train(fields: Fields, workdir: Place) -> Place:
             return _last_preview(mesh, workdir, outputs, state)
         with hosts.together():
             training, held = split_data(state.config, state.ema.spec, data)
+            scorer = (
+                Scorer(mesh, state.config, state.ema, data) if state.config.eval.every else None
+            )
         write_config(outputs, state.config)
         _describe(mesh, outputs, state, data, training, held)
-        take_steps(mesh, outputs, state, training, held, resuming.digest_of(data))
+        take_steps(mesh, outputs, state, training, held, digest_of(data), scorer)
         return previews.preview_place(workdir, state.config.train.steps)
 
 
@@ -107,7 +114,7 @@ def _check_sizes(mesh: Mesh, config: Config, spec: Spec) -> None:
 
 def _require_agreement(state: TrainState, data: Dataset | None) -> None:
     settings = {k: v for k, v in flat_fields(state.config).items() if k not in OWN_TO_EACH_HOST}
-    examples = "" if data is None else f"{len(data)} {resuming.digest_of(data)}"
+    examples = "" if data is None else f"{len(data)} {digest_of(data)}"
     hosts.require_same("newest checkpoints", str(int(state.step)), "run the same command again")
     hosts.require_same("data", examples, "give each a whole copy of the same files")
     digest = hashlib.sha256(repr(settings).encode()).hexdigest()

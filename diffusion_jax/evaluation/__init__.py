@@ -1,0 +1,1 @@
+"""Scoring samples on all devices and hosts, in pieces that outlast a kill."""

@@ -1,0 +1,96 @@
+"""What is to be measured. Making a `Job` refuses whatever could not be finished."""
+
+import dataclasses
+from typing import Any
+
+from diffusion_jax.config import Eval, Metric
+from diffusion_jax.errors import InputError
+from diffusion_jax.evaluation.parts import key_of
+from diffusion_jax.evaluation.sets import Drawn, Samples, Stored
+from diffusion_jax.metrics.features import FeatureNetwork
+from diffusion_jax.storage.feature_networks import NetworkName, feature_network
+
+OF_FEATURES: set[Metric] = {"fid", "inception_score", "fd_dinov2", "kid", "precision_recall"}
+OF_TWO_SETS: set[Metric] = {"fid", "fd_dinov2", "kid", "precision_recall"}
+LEAST_EXAMPLES: dict[Metric, int] = {"inception_score": 10, "precision_recall": 4}
+
+Networks = dict[NetworkName, FeatureNetwork]
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    metrics: tuple[Metric, ...]
+    samples: Samples
+    reference: Stored | None
+    test: Stored | None  # for bits per dimension
+    networks: Networks
+    mirror: bool  # whether a mirror image counts as a copy
+
+    def __post_init__(self) -> None:
+        for metric in self.metrics:
+            if metric == "bits_per_dim" and not isinstance(self.samples, Drawn):
+                raise InputError("bits_per_dim needs a model, and not only its samples")
+            sets: dict[str, Samples | None] = {"samples": self.samples}
+            if metric in {*OF_TWO_SETS, "memorisation"}:
+                sets["reference"] = self.reference
+            if metric == "bits_per_dim":
+                sets = {"test_data": self.test}
+            for role, examples in sets.items():
+                self._check(metric, role, examples)
+
+    @property
+    def protocol(self) -> dict[str, Any]:
+        networks = {
+            name: {"weights": n.source, "standard": n.standard, "fingerprint": n.fingerprint}
+            for name, n in self.networks.items()
+        }
+        return {
+            "metrics": self.metrics,
+            "samples": self.samples.protocol,
+            "features": networks,
+            "reference": self.reference and self.reference.protocol,
+            "test_data": self.test and self.test.protocol,
+            "mirror": self.mirror,
+        }
+
+    @property
+    def key(self) -> str:
+        """Leaves out where things are, which may differ between hosts and between runs."""
+
+        def placeless(value: Any) -> Any:
+            if not isinstance(value, dict):
+                return value
+            return {k: placeless(v) for k, v in value.items() if k not in ("source", "weights")}
+
+        labels = self.samples.labels if isinstance(self.samples, Drawn) else None
+        return key_of(placeless(self.protocol), labels)
+
+    def _check(self, metric: Metric, role: str, examples: Samples | None) -> None:
+        if examples is None:
+            raise InputError(f"{metric} needs real examples; name them as --{role}")
+        least = LEAST_EXAMPLES.get(metric, 2 if metric in OF_TWO_SETS else 1)
+        if len(examples) < least:
+            raise InputError(
+                f"{metric} needs at least {least} {role} examples, not {len(examples)}"
+            )
+        if examples.shape != self.samples.shape:
+            raise InputError(
+                f"the samples have shape {self.samples.shape} and the {role} {examples.shape}; "
+                "give both at one size"
+            )
+
+
+def networks_for(settings: Eval, images: bool) -> Networks:
+    """KID, precision and recall use the networks that the other metrics do, or else Inception."""
+    asked = {*settings.metrics}
+    if not images and (needing_images := sorted(asked - {"memorisation"})):
+        raise InputError(
+            f"{needing_images[0]} is defined on 8-bit images, and this model is of arrays; "
+            "of the metrics, only memorisation applies"
+        )
+    networks: Networks = {}
+    if asked & {"fid", "inception_score"} or (asked & OF_FEATURES and "fd_dinov2" not in asked):
+        networks["inception"] = feature_network("inception", settings.inception_weights)
+    if "fd_dinov2" in asked:
+        networks["dinov2"] = feature_network("dinov2", settings.dinov2_weights)
+    return networks

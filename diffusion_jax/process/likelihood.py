@@ -1,0 +1,57 @@
+"""The variational bound, L_T + Σ L_{t−1} + L_0, in nats for each dimension. Eq. 5."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import log_ndtr
+
+from diffusion_jax.process.gaussians import Variance, posterior, reverse, reverse_variances
+from diffusion_jax.process.schedules import Batch, Schedule, Table, Timestep, at
+
+HALF_BIN = 1 / 255  # of 256 levels from −1 to 1
+
+
+def prior_term(schedule: Schedule, x0: Batch) -> Batch:
+    """L_T = KL(q(x_T | x_0) ‖ N(0, I))."""
+    alpha_bar = schedule.signal_powers[-1]
+    return (alpha_bar * x0**2 - float(alpha_bar + np.log1p(-alpha_bar))) / 2
+
+
+def kl_term(
+    schedule: Schedule, x0: Batch, x_t: Batch, t: Timestep, eps: Batch, variance: Variance = "beta"
+) -> Batch:
+    """L_{t−1} = KL(q(x_{t−1} | x_t, x_0) ‖ p(x_{t−1} | x_t)), in nats per dimension. Eqs. 5 and 8.
+
+    `eps` is the network's prediction.
+    """
+    p_variance = positive_variances(schedule, variance)
+    ratio = positive_variances(schedule, "beta_tilde") / p_variance
+    x0, x_t, eps = jnp.broadcast_arrays(x0, x_t, eps)
+    q_mean, _ = posterior(schedule, x0, x_t, t)
+    p_mean, _ = reverse(schedule, x_t, t, eps)
+    constant = at((ratio - 1 - np.log(ratio)) / 2, t, x_t)
+    return constant + (q_mean - p_mean) ** 2 / at(2 * p_variance, t, x_t)
+
+
+def decoder_term(x0: Batch, mean: Batch, variance: Batch) -> Batch:
+    """L_0 = −log of the Gaussian's mass in x_0's bin. The outer two reach to infinity. Eq. 13."""
+    above = x0 > mean
+    # Mirrored into the lower tail, where the logarithm of the mass keeps its digits.
+    offset, outward = -jnp.abs(x0 - mean), jnp.where(above, x0, -x0)
+    near, far = (log_ndtr((offset + side * HALF_BIN) / jnp.sqrt(variance)) for side in (1, -1))
+    near = jnp.where(outward < HALF_BIN - 1, 0, near)
+    return -near - jnp.where(outward > 1 - HALF_BIN, 0, jnp.log(-jnp.expm1(far - near)))
+
+
+def bound_term(
+    schedule: Schedule, x0: Batch, x_t: Batch, t: Timestep, x0_hat: Batch, variance: Variance
+) -> Batch:
+    """The decoder's at t = 0, where p's mean is x̂_0, and the KL term at any other t."""
+    level = schedule.level(t, x_t)
+    kl = kl_term(schedule, x0, x_t, t, (x_t - level.signal * x0_hat) / level.noise, variance)
+    decoded = decoder_term(x0, x0_hat, at(positive_variances(schedule, variance), t, x_t))
+    return jnp.where(at(np.arange(schedule.num_steps, dtype=float), t, x_t) == 0, decoded, kl)
+
+
+def positive_variances(schedule: Schedule, variance: Variance) -> Table:
+    """β̃ is 0 at the first step. There the paper's code takes the second step's β̃, for either σ²."""
+    return np.append(schedule.tables.beta_tilde[1], reverse_variances(schedule, variance)[1:])

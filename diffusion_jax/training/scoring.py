@@ -1,0 +1,65 @@
+"""Evaluating the EMA weights now and then, as a run goes."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+from jax.sharding import Mesh
+
+from diffusion_jax import hosts
+from diffusion_jax.config import Config
+from diffusion_jax.data.dataset import Dataset
+from diffusion_jax.errors import InputError
+from diffusion_jax.evaluation import report
+from diffusion_jax.evaluation.job import Job, networks_for
+from diffusion_jax.evaluation.measuring import Figures, Measurer
+from diffusion_jax.evaluation.parts import Parts
+from diffusion_jax.evaluation.sets import Drawn, Stored
+from diffusion_jax.labels import draw_labels
+from diffusion_jax.model import Params
+from diffusion_jax.places import Place
+from diffusion_jax.progress import say
+from diffusion_jax.training.setup import unseen_examples
+
+
+class Scorer:
+    """Making one refuses, before the first step, any metric that could not be computed."""
+
+    def __init__(self, mesh: Mesh, config: Config, params: Params, data: Dataset) -> None:
+        settings, spec, source = config.eval, params.spec, config.data.source
+        networks, test = networks_for(settings, images=spec.scaling is None), None
+        if "bits_per_dim" in settings.metrics:
+            test = Stored(f"{source}, held out", unseen_examples(config, data), settings.num_test)
+            if not len(test):
+                raise InputError("bits_per_dim needs held-out examples; raise data.held_out")
+        plan = spec.plan(settings.sampler, min(settings.steps, spec.diffusion.steps))
+        count, rng = settings.num_samples, jax.random.key(config.seed)
+        labels = jax.device_get(draw_labels(spec, rng, count))
+        self._mesh, self._samples = mesh, Drawn(params, plan, count, config.seed, labels)
+        reference = Stored(source, data, settings.num_reference)
+        self._job = Job(
+            settings.metrics, self._samples, reference, test, networks, config.data.flip
+        )
+
+    def score(
+        self, outputs: Place, step: int, params: Params, between_pieces: Callable[[], None]
+    ) -> Figures:
+        job = dataclasses.replace(
+            self._job, samples=dataclasses.replace(self._samples, params=params)
+        )
+        folder = outputs / "eval"
+        parts = folder / "unfinished"  # not --mode=eval's, which stay
+        results = Measurer(self._mesh, job, Parts(parts), between_pieces).results()
+        if hosts.is_leader():
+            report.write_report(folder, f"step_{step:07}", job, results, step)
+            parts.remove()
+        say(
+            "\n".join(
+                [f"Step {step:,}, {len(job.samples):,} samples:", *report.table(results.figures)]
+            )
+        )
+        return {f"eval/{name}": value for name, value in results.figures.items()}
+
+
+def is_scored(outputs: Place, step: int) -> bool:
+    return hosts.exchange(str((outputs / "eval" / f"step_{step:07}.json").exists()))[0] == "True"
