@@ -91,7 +91,8 @@ def on_each_device(
     inputs: tuple[PartitionSpec, ...],
     outputs: PartitionSpec,
     donate: int | tuple[int, ...] = (),
+    compiler_options: dict[str, Any] | None = None,
 ) -> jax.stages.Wrapped:
     """What `jax.pmap` is built from. Unlike pmap's, its results are arrays that Orbax can save."""
     mapped = jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
-    return jax.jit(mapped, donate_argnums=donate)
+    return jax.jit(mapped, donate_argnums=donate, compiler_options=compiler_options)

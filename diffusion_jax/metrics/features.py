@@ -24,7 +24,7 @@ from diffusion_jax.units import to_bytes
 from diffusion_jax.weights import digest
 
 # Images a device. A CPU is fastest while a layer's activations fit in its cache.
-BATCH_ON_CPU, BATCH_ON_ACCELERATOR = 4, 64
+BATCH_ON_CPU, BATCH_ON_ACCELERATOR = 8, 64
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -90,4 +90,7 @@ def _program(mesh: Mesh, module: Inception | DINOv2) -> jax.stages.Wrapped:
         with jax.default_matmul_precision("highest"):  # accelerators would keep 8 or 11 bits
             return module.apply({"params": weights}, pixels)
 
-    return parallel.on_each_device(mesh, extract, (WHOLE, SPLIT), SPLIT)
+    # XLA's newer CPU kernels take twice as long over Inception's convolutions as its older ones.
+    older = isinstance(module, Inception) and jax.default_backend() == "cpu"
+    options = {"xla_cpu_experimental_ynn_fusion_type": ""} if older else None
+    return parallel.on_each_device(mesh, extract, (WHOLE, SPLIT), SPLIT, compiler_options=options)

@@ -1,5 +1,6 @@
 """The 2015 Inception network that FID is defined on, with pytorch-fid's layer names."""
 
+import functools
 from collections.abc import Callable
 
 import flax.linen as nn
@@ -133,11 +134,24 @@ def _chain(x: Maps, name: str, *layers: tuple[int, Kernel], last_stride: int = 1
 
 def _averaged(x: Maps) -> Maps:
     """The graph averages before its 1×1 convolution. After it is the same, on fewer channels."""
-    return nn.avg_pool(x, (3, 3), padding="SAME", count_include_pad=False)
+
+    def sums(x: Maps) -> Maps:
+        return _pooled(jnp.add, jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))), stride=1)
+
+    return sums(x) / sums(jnp.ones_like(x[:1, :, :, :1]))
 
 
 def _halved(x: Maps) -> Maps:
-    return nn.max_pool(x, (3, 3), (2, 2))
+    return _pooled(jnp.maximum, x, stride=2)
+
+
+def _pooled(combine: Callable[[Maps, Maps], Maps], x: Maps, stride: int) -> Maps:
+    """Over 3×3 windows. Slices fuse with their neighbours, which `reduce_window` does not."""
+    for axis in (1, 2):
+        last = x.shape[axis] - 2
+        taps = (jax.lax.slice_in_dim(x, tap, last + tap, stride, axis) for tap in range(3))
+        x = functools.reduce(combine, taps)
+    return x
 
 
 def _joined(*branches: Maps) -> Maps:
