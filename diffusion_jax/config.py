@@ -12,13 +12,14 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from diffusion_jax.errors import InputError
 from diffusion_jax.networks.unet import Architecture
-from diffusion_jax.process.losses import LossKind, Timesteps
+from diffusion_jax.process.losses import LossKind, Objective, Timesteps
 from diffusion_jax.sampling.plans import SamplerName
 from diffusion_jax.spec import MAX_FINAL_ALPHA_BAR, Diffusion, Sampling, Side, Spec
 
 T = TypeVar("T")
 Fields = dict[str, Any]  # by dotted name
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
 Metric = Literal[
     "fid", "inception_score", "fd_dinov2", "kid", "precision_recall", "bits_per_dim", "memorisation"
 ]
@@ -57,11 +58,18 @@ class Train:
     microbatch_size: PositiveInt | None = None  # the most that a device takes at once
     loss: LossKind = "simple"
     timesteps: Timesteps = "uniform"
-    optimizer: Literal["adam", "muon"] = "adam"
+    half_log_snr: tuple[Annotated[float, Field(allow_inf_nan=False)], Positive] = (
+        Objective.half_log_snr
+    )
+    optimizer: Literal["adam", "adamw", "lion", "muon"] = "adam"
+    betas: tuple[Decay, Decay] | None = None  # None is the optimiser's own
+    weight_decay: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
     learning_rate: Positive = 2e-4
+    rate_schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: NonNegativeInt = 5_000
     clip_norm: Positive = 1.0
-    ema_decay: Annotated[float, Field(ge=0, lt=1)] = 0.9999
+    ema_decay: Decay = 0.9999
+    ema_power: Positive | None = None  # in place of ema_decay
     label_dropout: Annotated[float, Field(ge=0, le=1)] = 0.1
     log_every: PositiveInt = 100
     held_out_every: PositiveInt = 2_000
@@ -72,6 +80,14 @@ class Train:
     preview_samples: Annotated[int, Field(gt=0, le=1024)] = 16
     preview_sampler: SamplerName = "ddim"
     preview_steps: PositiveInt = 20
+
+    def __post_init__(self) -> None:
+        if self.weight_decay and self.optimizer == "adam":
+            raise InputError("adam has no weight_decay; set train.optimizer to adamw")
+
+    @property
+    def objective(self) -> Objective:
+        return Objective(self.loss, self.timesteps, self.half_log_snr)
 
     def microbatches(self, examples: int) -> int:
         """The fewest equal parts of one device's examples that are small enough."""
@@ -114,6 +130,11 @@ class Config:
                 f"this schedule never reaches noise: its last ᾱ is above {MAX_FINAL_ALPHA_BAR}; "
                 "raise diffusion.beta_end or diffusion.steps, or use the cosine schedule"
             )
+        if self.diffusion.zero_terminal_snr and self.train.loss in ("simple", "min_snr"):
+            raise InputError(
+                f"the {self.train.loss} loss gives no weight to a step with no signal, so with "
+                "zero terminal SNR the first step of sampling is not trained; set train.loss to v"
+            )
         steps = self.sampling.steps
         if steps is not None and not 1 <= steps <= self.diffusion.steps:
             raise InputError(
@@ -143,6 +164,8 @@ OPEN_BY_DEFAULT = ("data.flip", "data.held_out", "sampling.clip", "train.held_ou
 MAY_BE_NONE: dict[str, type] = {
     **dict.fromkeys(("data.channel_axis", "sampling.steps", "network.head_channels"), object),
     **dict.fromkeys(("train.microbatch_size", "eval.num_reference"), object),
+    "train.betas": tuple,
+    "train.ema_power": float,
     "sampling.grid": str,
 }
 

@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import ArrayLike, Bool, Float
 
 from diffusion_jax.errors import InputError, require_count
-from diffusion_jax.labels import GivenLabels, Guidance
+from diffusion_jax.labels import GivenLabels, Guidance, Interval
 from diffusion_jax.model import (
     GivenImages,
     Images,
@@ -49,13 +49,15 @@ def progressive(
     noise: GivenImages | None = None,
     labels: GivenLabels | None = None,
     guidance: Guidance = 1.0,
+    guidance_interval: Interval | None = None,
 ) -> Frames:
     """x̂_0 at evenly spread steps, ten by default, ending in the images of `sample`. Section 4.3."""
     plan = params.spec.plan(sampler, steps, clip)
     most = plan.levels.num_steps
     frames = min(10, most) if frames is None else require_count("frames", frames, most)
     plan = plan._replace(sampler=Recording(plan.sampler, frames))
-    denoise, x = starting_point(params, rng, num_samples, noise, labels, guidance)
+    labels, x = starting_point(params, rng, num_samples, noise, labels)
+    denoise = denoiser(params, labels, guidance, guidance_interval, plan.sampler.needs_variance)
     return to_user_units(params.spec.scaling, _progressive(denoise, rng, x, plan))
 
 
@@ -98,6 +100,9 @@ def inpaint(
     plan = spec.plan(INPAINTING_SAMPLER if sampler is None else sampler, steps, clip)
     if isinstance(plan.sampler, Multistep):
         raise InputError('resampling upsets a multistep solver; inpaint with "ancestral" or "ddim"')
+    if isinstance(plan.sampler, Ancestral) and plan.sampler.needs_variance:
+        # Resampling's steps down and up are balanced only for a fixed variance.
+        plan = plan._replace(sampler=Ancestral("beta_tilde", plan.sampler.grid))
     unknown = _unknown(mask, jnp.shape(images))
     x0 = _in_model_space(spec, "images", images, unknown)
     return to_user_units(spec.scaling, _inpaint(params, rng, x0, unknown, plan, resamplings))
@@ -142,7 +147,8 @@ def _progressive(denoise: Denoiser, rng: Array, noise: Images, plan: Plan) -> Fr
 
 @jax.jit(static_argnames="plan")
 def _edit(params: Params, rng: Array, x0: Images, plan: Plan) -> Images:
-    return editing.renoised(denoiser(params), plan, rng, x0)
+    denoise = denoiser(params, with_variance=plan.sampler.needs_variance)
+    return editing.renoised(denoise, plan, rng, x0)
 
 
 @jax.jit(static_argnames=("plan", "repeats"))

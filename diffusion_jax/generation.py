@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jaxtyping import Float, Int
 
 from diffusion_jax import parallel
-from diffusion_jax.labels import Guidance, Labels
+from diffusion_jax.labels import Guidance, Interval, Labels
 from diffusion_jax.model import Params, denoiser
 from diffusion_jax.parallel import SPLIT, WHOLE
 from diffusion_jax.randomness import example_keys
@@ -33,6 +33,7 @@ def generate(
     on_progress: Callable[[float], None] = lambda fraction: None,
     labels: Int[np.ndarray, " count"] | None = None,
     guidance: float = 1.0,
+    interval: Interval | None = None,
     skip: int = 0,
 ) -> Iterator[Float[np.ndarray, "batch height width channels"]]:
     """Yields `sample(params, rng, count, labels=labels)[skip:]`, in order, on every host."""
@@ -43,7 +44,7 @@ def generate(
     per_call = max(n for n in range(1, MAX_STEPS_PER_CALL + 1) if steps % n == 0)
     pieces = np.arange(steps)[::-1].reshape(-1, per_call)
 
-    start, advance = sampling_programs(mesh, params.spec.shape, plan, guidance)
+    start, advance = sampling_programs(mesh, params.spec.shape, plan, guidance, interval)
     params = parallel.replicate(mesh, params)
     for batch, first in enumerate(firsts):
         indices = first + np.arange(size)
@@ -66,7 +67,11 @@ def equal_batches(mesh: Mesh, shape: tuple[int, ...], count: int, most: int | No
 
 @functools.lru_cache(maxsize=4)
 def sampling_programs(
-    mesh: Mesh, shape: tuple[int, ...], plan: Plan, guidance: Guidance = 1.0
+    mesh: Mesh,
+    shape: tuple[int, ...],
+    plan: Plan,
+    guidance: Guidance = 1.0,
+    interval: Interval | None = None,
 ) -> tuple[jax.stages.Wrapped, jax.stages.Wrapped]:
     """`loop.start` and `loop.advance` over a mesh. Kept, so that each preview reuses them."""
 
@@ -80,7 +85,8 @@ def sampling_programs(
         timesteps: Int[Array, " steps"],
         labels: Labels | None,
     ) -> loop.Trajectory:
-        return plan.advance(denoiser(params, labels, guidance), trajectory, timesteps)
+        denoise = denoiser(params, labels, guidance, interval, plan.sampler.needs_variance)
+        return plan.advance(denoise, trajectory, timesteps)
 
     return (
         parallel.on_each_device(mesh, start, (WHOLE, SPLIT), SPLIT),

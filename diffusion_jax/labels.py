@@ -4,6 +4,7 @@ import difflib
 import math
 from collections.abc import Sequence
 from numbers import Real
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from diffusion_jax.spec import Spec
 Labels = Int[Array, " batch"]
 GivenLabels = str | Sequence[str | int] | Int[ArrayLike, "*batch"]
 Guidance = float | Float[Array, ""]
+Interval = tuple[float, float]  # of timesteps, with both ends
 
 ADDRESS = 2**32 - 2  # in a sample's key, clear of its noise at any step
 
@@ -57,8 +59,26 @@ def draw_labels(spec: Spec, rng: Array, count: int) -> Labels | None:
     return jax.vmap(lambda key: jax.random.choice(key, len(shares), p=shares))(keys)
 
 
-def extra_guidance(guidance: Guidance, labels: Labels | None) -> Guidance | None:
+class Steering(NamedTuple):
+    """Classifier-free guidance (Ho and Salimans 2022; on an interval, Kynkäänniemi et al. 2024)."""
+
+    extra: Guidance  # the guidance, less 1
+    interval: Interval | None
+
+
+def steering_of(
+    spec: Spec, labels: GivenLabels | None, guidance: Guidance, interval: Interval | None
+) -> Steering | None:
     """None where guidance is 1, which needs no second evaluation."""
+    if interval is not None:
+        last, ends = spec.diffusion.steps - 1, np.array(interval, object)
+        numbers = ends.shape == (2,) and all(isinstance(end, Real) for end in ends)
+        if not numbers or not 0 <= ends[0] <= ends[1] <= last + 1 or 0 < ends[1] <= 1:
+            raise InputError(
+                f"guidance_interval must be two timesteps from 0 to {last}, the lower first, "
+                f"not {interval!r}"
+            )
+        interval = float(ends[0]), float(ends[1])
     if not isinstance(guidance, jax.core.Tracer):
         if not isinstance(np.asarray(guidance)[()], Real) or not math.isfinite(guidance):
             raise InputError(f"guidance must be a finite number, not {guidance!r}")
@@ -66,7 +86,7 @@ def extra_guidance(guidance: Guidance, labels: Labels | None) -> Guidance | None
             return None
     if labels is None:
         raise InputError("guidance needs labels, and a model with classes")
-    return guidance - 1
+    return Steering(guidance - 1, interval)
 
 
 def _number_of(spec: Spec, label: object) -> int:

@@ -2,28 +2,32 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float, Shaped
+from jaxtyping import Float, Int, Shaped
 
 from diffusion_jax.errors import InputError, require_count
 from diffusion_jax.labels import (
     GivenLabels,
     Guidance,
+    Interval,
     Labels,
+    Steering,
     class_numbers,
     count_labels,
     draw_labels,
-    extra_guidance,
+    steering_of,
 )
 from diffusion_jax.networks.unet import UNet
 from diffusion_jax.process import losses
+from diffusion_jax.process.gaussians import q_sample
 from diffusion_jax.process.schedules import Level, Timestep
-from diffusion_jax.process.targets import to_noise, to_x0
+from diffusion_jax.process.targets import Prediction, to_noise, to_x0
 from diffusion_jax.randomness import Keys, example_keys, normal_each, split_each
 from diffusion_jax.sampling import loop
 from diffusion_jax.sampling.clipping import Threshold
@@ -67,7 +71,7 @@ def predict_noise(
 ) -> Images:
     """ε_θ(x_t, t), whatever the network was trained to predict. Without labels, for no class."""
     level = _level_of(params.spec, x_t, t)
-    output = _network(
+    output, _ = _network(
         params, x_t, level, class_numbers(params.spec, labels, len(x_t)), dropout_keys
     )
     return to_noise(params.spec.diffusion.prediction, level, x_t, output)
@@ -78,7 +82,7 @@ def denoise(
 ) -> Images:
     """x̂_0 = E[x_0 | x_t], not clipped."""
     level = _level_of(params.spec, x_t, t)
-    return _predict_x0(params, x_t, level, class_numbers(params.spec, labels, len(x_t)))
+    return _predict(params, x_t, level, class_numbers(params.spec, labels, len(x_t))).x0
 
 
 def score(params: Params, x_t: Images, t: Timestep, *, labels: GivenLabels | None = None) -> Images:
@@ -87,11 +91,20 @@ def score(params: Params, x_t: Images, t: Timestep, *, labels: GivenLabels | Non
 
 
 def denoiser(
-    params: Params, labels: GivenLabels | None = None, guidance: Guidance = 1.0
+    params: Params,
+    labels: GivenLabels | None = None,
+    guidance: Guidance = 1.0,
+    guidance_interval: Interval | None = None,
+    with_variance: bool = False,
 ) -> loop.Denoiser:
-    """The model as samplers see it, (x_t, level) -> x̂_0. It is a pytree that holds the weights."""
+    """The model as samplers see it, (x_t, level) -> x̂_0. It is a pytree that holds the weights.
+
+    `with_variance` gives a `Prediction` instead, if the model learned its variance.
+    """
     numbers = class_numbers(params.spec, labels, count_labels(labels))
-    return jax.tree_util.Partial(_denoise, params, numbers, extra_guidance(guidance, numbers))
+    steering = steering_of(params.spec, numbers, guidance, guidance_interval)
+    whole = with_variance and params.spec.diffusion.learned_variance
+    return jax.tree_util.Partial(_denoise if whole else _denoise_x0, params, numbers, steering)
 
 
 def loss(
@@ -109,7 +122,7 @@ def loss(
     """
     check_batch(params.spec, "x0", x0)
     keys = example_keys(rng, jnp.arange(len(x0)))
-    return keyed_loss(params, keys, x0, labels, kind, "uniform", dropout)
+    return keyed_loss(params, keys, x0, labels, losses.Objective(kind), dropout)
 
 
 def keyed_loss(
@@ -117,20 +130,29 @@ def keyed_loss(
     keys: Keys,
     x0: Images,
     labels: GivenLabels | None,
-    kind: losses.LossKind,
-    timesteps: losses.Timesteps,
+    objective: losses.Objective,
     dropout: bool,
+    places: Int[Array, " batch"] | None = None,
+    count: int | None = None,
 ) -> Float[Array, ""]:
-    """The loss with each example's timestep, noise and dropout drawn from its own key."""
-    spec = params.spec
+    """The loss with each example's timestep, noise and dropout drawn from its own key.
+
+    If these examples are part of a larger batch, of `count`, they have these `places` in it.
+    """
+    spec, schedule, target = params.spec, params.spec.schedule, params.spec.diffusion.prediction
     time_keys, noise_keys, dropout_keys = split_each(keys, 3)
-    t = jax.vmap(functools.partial(losses.draw_timestep, spec.schedule, timesteps))(time_keys)
-    network = functools.partial(
-        predict_noise, params, labels=labels, dropout_keys=dropout_keys if dropout else None
-    )
-    weights = losses.loss_weights(spec.schedule, kind, spec.sampling.variance)
+    draw = functools.partial(losses.draw_timestep, schedule, objective, count=count or len(x0))
+    t = jax.vmap(draw)(time_keys, jnp.arange(len(x0)) if places is None else places)
     noise = normal_each(noise_keys, x0.shape[1:])
-    return losses.denoising_loss(network, spec.schedule, weights, x0, t, noise)
+    x_t, level = q_sample(schedule, x0, t, noise), schedule.level(t, x0)
+    numbers = class_numbers(spec, labels, len(x0))
+    output, mix = _network(params, x_t, level, numbers, dropout_keys if dropout else None)
+    weights = losses.loss_weights(schedule, objective.loss, spec.sampling.variance)
+    total = losses.denoising_loss(schedule, target, weights, x0, t, noise, output)
+    if spec.diffusion.learned_variance:
+        prediction = Prediction(to_x0(target, level, x_t, output), mix)
+        total += losses.variance_loss(schedule, x0, t, prediction, pixels=spec.scaling is None)
+    return total
 
 
 def sample(
@@ -144,6 +166,7 @@ def sample(
     noise: GivenImages | None = None,
     labels: GivenLabels | None = None,
     guidance: Guidance = 1.0,
+    guidance_interval: Interval | None = None,
 ) -> Images:
     """Draws float32 images in [0, 1], or arrays in their own units.
 
@@ -160,9 +183,11 @@ def sample(
       labels: a class's name or number, or one for each sample. By default a model with classes
         draws them; given `noise`, it uses none, as `invert` does.
       guidance: 1 is the class as it was learnt; more exaggerates it, at twice the cost.
+      guidance_interval: the lowest and highest timesteps that are guided; by default, all.
     """
     plan = params.spec.plan(sampler, steps, clip)
-    denoise, x = starting_point(params, rng, num_samples, noise, labels, guidance)
+    labels, x = starting_point(params, rng, num_samples, noise, labels)
+    denoise = denoiser(params, labels, guidance, guidance_interval, plan.sampler.needs_variance)
     return to_user_units(params.spec.scaling, _solve(denoise, rng, x, plan))
 
 
@@ -172,15 +197,14 @@ def starting_point(
     num_samples: int | None,
     noise: GivenImages | None,
     labels: GivenLabels | None,
-    guidance: Guidance,
-) -> tuple[loop.Denoiser, Images]:
-    """The denoiser and the x_T that `sample`'s arguments ask for."""
+) -> tuple[Labels | None, Images]:
+    """The classes and the x_T that `sample`'s arguments ask for."""
     if num_samples is None and noise is None and np.ndim(labels):  # type: ignore[arg-type]
         num_samples = count_labels(labels)
     x = starting_noise(params.spec, rng, num_samples, noise)
     if labels is None and noise is None and params.spec.classes:
         labels = draw_labels(params.spec, rng, len(x))
-    return denoiser(params, class_numbers(params.spec, labels, len(x)), guidance), x
+    return class_numbers(params.spec, labels, len(x)), x
 
 
 def starting_noise(
@@ -215,19 +239,35 @@ def _solve(denoise: loop.Denoiser, rng: Array, noise: Images, plan: Plan) -> Ima
 
 
 def _denoise(
-    params: Params, labels: Labels | None, extra: Guidance | None, x_t: Images, level: Level
-) -> Images:
+    params: Params, labels: Labels | None, steering: Steering | None, x_t: Images, level: Level
+) -> Prediction:
     check_batch(params.spec, "x_t", x_t)
-    x0 = _predict_x0(params, x_t, level, class_numbers(params.spec, labels, len(x_t)))
-    if extra is not None:  # classifier-free guidance, Ho and Salimans 2022
-        x0 += extra * (x0 - _predict_x0(params, x_t, level, None))
+    x0, mix = _predict(params, x_t, level, class_numbers(params.spec, labels, len(x_t)))
+    if steering is not None:
+        x0 = _steered(steering, level, x0, lambda: _predict(params, x_t, level, None).x0)
     # With so little signal the true x̂_0 is the data's mean, and one from ε is its error over √ᾱ.
     in_range = Threshold(limit=1, bounds=data_bounds(params.spec.scaling))(x0)
-    return jnp.where(level.signal**2 < LEAST_USEFUL_ALPHA_BAR, in_range, x0)
+    return Prediction(jnp.where(level.signal**2 < LEAST_USEFUL_ALPHA_BAR, in_range, x0), mix)
 
 
-def _predict_x0(params: Params, x_t: Images, level: Level, labels: Labels | None) -> Images:
-    return to_x0(params.spec.diffusion.prediction, level, x_t, _network(params, x_t, level, labels))
+def _denoise_x0(*arguments: Any) -> Images:
+    return _denoise(*arguments).x0
+
+
+def _steered(
+    steering: Steering, level: Level, x0: Images, without_class: Callable[[], Images]
+) -> Images:
+    if steering.interval is None:
+        return x0 + steering.extra * (x0 - without_class())
+    inside = (steering.interval[0] <= level.time) & (level.time <= steering.interval[1])
+    return x0 + inside * steering.extra * (
+        x0 - jax.lax.cond(inside.any(), without_class, lambda: x0)
+    )
+
+
+def _predict(params: Params, x_t: Images, level: Level, labels: Labels | None) -> Prediction:
+    output, mix = _network(params, x_t, level, labels)
+    return Prediction(to_x0(params.spec.diffusion.prediction, level, x_t, output), mix)
 
 
 @jax.jit
@@ -237,14 +277,16 @@ def _network(
     level: Level,
     labels: Labels | None,
     dropout_keys: Keys | None = None,
-) -> Images:
+) -> tuple[Images, Images]:
+    """Its ε, x_0 or v, and the variance's mix, which has no channels unless it is learned."""
     time = jnp.broadcast_to(level.time.ravel(), x_t.shape[:1])
-    output = _unet(params.spec).apply({"params": params.weights}, x_t, time, dropout_keys, labels)
-    return jnp.asarray(output)
+    both = _unet(params.spec).apply({"params": params.weights}, x_t, time, dropout_keys, labels)
+    output, variance = jnp.split(jnp.asarray(both), [x_t.shape[-1]], axis=-1)
+    return output, (variance + 1) / 2
 
 
 def _unet(spec: Spec) -> UNet:
-    return UNet(spec.network, len(spec.classes))
+    return UNet(spec.network, len(spec.classes), 1 + spec.diffusion.learned_variance)
 
 
 def _level_of(spec: Spec, x_t: Images, t: Timestep) -> Level:

@@ -17,6 +17,7 @@ from diffusion_jax.process.schedules import (
     cosine_schedule,
     linear_schedule,
     scaled_linear_schedule,
+    with_zero_terminal_snr,
 )
 from diffusion_jax.process.targets import Target
 from diffusion_jax.sampling.ancestral import Ancestral
@@ -42,15 +43,25 @@ class Diffusion:
     beta_start: float = 1e-4  # of the linear schedules
     beta_end: float = 0.02
     prediction: Target = "eps"
+    zero_terminal_snr: bool = False
+    learned_variance: bool = False
 
     def __post_init__(self) -> None:
         self.build()  # which refuses βs that make no schedule
+        if self.zero_terminal_snr and self.prediction == "eps":
+            raise InputError(
+                "with zero terminal SNR, the last step's ε is the network's input and says nothing "
+                "of the image; set diffusion.prediction to v or x0"
+            )
 
     @property
     def reaches_noise(self) -> bool:
         return self.build().signal_powers[-1] <= MAX_FINAL_ALPHA_BAR
 
     def build(self) -> Schedule:
+        return with_zero_terminal_snr(self._plain()) if self.zero_terminal_snr else self._plain()
+
+    def _plain(self) -> Schedule:
         if self.schedule == "cosine":
             return cosine_schedule(self.steps)
         linear = linear_schedule if self.schedule == "linear" else scaled_linear_schedule
@@ -120,7 +131,8 @@ class Spec:
             return self._fit(steps)
         options: dict[str, Any] = {"grid": self.sampling.grid} if self.sampling.grid else {}
         if sampler == "ancestral":
-            options["variance"] = self.sampling.variance
+            learned = self.diffusion.learned_variance
+            options["variance"] = "learned" if learned else self.sampling.variance
         return SAMPLERS[sampler](**options)
 
     def plan(

@@ -121,7 +121,7 @@ def test_the_bound_of_gaussian_data_is_its_entropy():
         level = schedule.level(t)
         x_t = dj.q_sample(schedule, x0, t, jax.random.normal(jax.random.key(t), x0.shape))
         gain = level.signal * std**2 / ((level.signal * std) ** 2 + level.noise**2)
-        return bound_term(schedule, x0, x_t, t, gain * x_t, "beta").mean()
+        return bound_term(schedule, x0, t, gain * x_t, "beta").mean()
 
     terms = np.asarray(jax.lax.map(term, jnp.arange(1000)))
     beta = np.linspace(1e-4, 0.02, 1000)

@@ -229,8 +229,8 @@ def test_short_cosine_schedules_are_valid_and_reach_noise(steps):
 def test_timesteps_follow_their_distributions():
     keys = jax.random.split(jax.random.key(0), 50_000)
     uniform, log_snr = (
-        np.asarray(jax.vmap(lambda k, name=name: losses.draw_timestep(LINEAR, name, k))(keys))
-        for name in ("uniform", "log_snr_normal")
+        np.asarray(jax.vmap(lambda k, o=objective: losses.draw_timestep(LINEAR, o, k, 0, 1))(keys))
+        for objective in (losses.Objective(), losses.Objective(timesteps="log_snr_normal"))
     )
     assert scipy.stats.chisquare(np.bincount(uniform, minlength=1000)).pvalue > 1e-3
     alpha_bar = exact_tables(LINEAR)[1][log_snr]

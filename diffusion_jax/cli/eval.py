@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from diffusion_jax import hosts, parallel
 from diffusion_jax.cli import eval_inputs
 from diffusion_jax.cli.devices import on_all_hosts
-from diffusion_jax.cli.inputs import key_of, labels_of, plan_of, source_of
+from diffusion_jax.cli.inputs import guidance_of, key_of, labels_of, plan_of, source_of
 from diffusion_jax.config import MAX_SCORED, Eval, Metric
 from diffusion_jax.errors import InputError, require_count, require_one_of
 from diffusion_jax.evaluation import report
@@ -18,7 +18,6 @@ from diffusion_jax.evaluation.job import OF_TWO_SETS, Job, networks_for
 from diffusion_jax.evaluation.measuring import Measurer
 from diffusion_jax.evaluation.parts import Parts
 from diffusion_jax.evaluation.sets import Drawn, Samples
-from diffusion_jax.model import denoiser
 from diffusion_jax.places import Place, place_of
 from diffusion_jax.progress import say
 from diffusion_jax.storage.checkpoint_folders import is_checkpoint
@@ -86,9 +85,8 @@ def _drawn(mesh: Mesh, flags: argparse.Namespace, source: Source) -> Drawn:
         parallel.check_batch_size(mesh, "--batch_size", flags.batch_size)
     params = load_located(source)
     plan, labels = plan_of(params.spec, flags), labels_of(params.spec, flags.labels, rng, count)
-    guidance = 1.0 if flags.guidance is None else flags.guidance
-    denoiser(params, labels if labels is None else labels[:1], guidance)  # which checks them
-    return Drawn(params, plan, count, flags.seed or 0, labels, guidance, flags.batch_size)
+    guidance, interval = guidance_of(params.spec, flags, labels)
+    return Drawn(params, plan, count, flags.seed or 0, labels, guidance, interval, flags.batch_size)
 
 
 def _output(flags: argparse.Namespace) -> tuple[Place, str]:

@@ -11,7 +11,7 @@ from diffusion_jax.errors import InputError
 SAMPLER_OPTIONS = ("grid", "order", "eta", "stochastic")
 COORDINATION = ("coordinator", "num_hosts", "host_id")
 DRAWING = (
-    *("model", "seed", "batch_size", "labels", "guidance"),
+    *("model", "seed", "batch_size", "labels", "guidance", "guidance_interval"),
     *("sampler", "steps", "clip", *SAMPLER_OPTIONS),
 )
 SCORING = (
@@ -109,6 +109,7 @@ def _build_parser() -> argparse.ArgumentParser:
     add("--clip", choices=("none", "plain", "dynamic"), help="of x0; default: the model's")
     add("--labels", metavar="A,B", help="classes, by name or number, taken in turn; default: drawn")
     add("--guidance", type=float, help="towards the class; default: 1, which is none")
+    add("--guidance_interval", type=_numbers, metavar="T,T", help="guided timesteps; default: all")
     add("--grid", help="auto, even, quadratic, log_snr or karras")
     add("--order", type=int, metavar="N", help="of dpm_solver or unipc, from 1 to 3")
     add("--eta", type=float, help="of ddim, from 0 to 1")

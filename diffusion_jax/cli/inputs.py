@@ -12,7 +12,7 @@ from jaxtyping import Int
 from diffusion_jax.cli.flags import SAMPLER_OPTIONS
 from diffusion_jax.config import MAX_SEED
 from diffusion_jax.errors import InputError, require_count
-from diffusion_jax.labels import class_numbers, draw_labels
+from diffusion_jax.labels import Interval, class_numbers, draw_labels, steering_of
 from diffusion_jax.progress import say
 from diffusion_jax.sampling.clipping import Threshold
 from diffusion_jax.sampling.plans import Clip, Plan
@@ -41,6 +41,14 @@ def labels_of(
     words = [text] if text in spec.classes else [word.strip() for word in text.split(",")]
     given = [int(w) if w not in spec.classes and re.fullmatch(r"-?\d+", w) else w for w in words]
     return np.resize(np.asarray(class_numbers(spec, given, len(given))), count)
+
+
+def guidance_of(
+    spec: Spec, flags: argparse.Namespace, labels: Int[np.ndarray, " count"] | None
+) -> tuple[float, Interval | None]:
+    guidance = 1.0 if flags.guidance is None else flags.guidance
+    steering = steering_of(spec, labels, guidance, flags.guidance_interval)
+    return guidance, steering.interval if steering else None
 
 
 def plan_of(spec: Spec, flags: argparse.Namespace) -> Plan:

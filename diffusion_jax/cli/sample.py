@@ -6,7 +6,7 @@ import contextlib
 
 from diffusion_jax import hosts, parallel
 from diffusion_jax.cli.devices import on_all_hosts
-from diffusion_jax.cli.inputs import key_of, labels_of, plan_of, source_of
+from diffusion_jax.cli.inputs import guidance_of, key_of, labels_of, plan_of, source_of
 from diffusion_jax.errors import InputError
 from diffusion_jax.generation import generate
 from diffusion_jax.model import DEFAULT_NUM_SAMPLES
@@ -36,6 +36,7 @@ def _draw(flags: argparse.Namespace) -> None:
             place_of(flags.output or default),
             labels_of(spec, flags.labels, rng, count),
         )
+        guidance, interval = guidance_of(spec, flags, labels)
         if isinstance(output, Remote) and output.names():
             raise InputError(f"{output} is not empty; choose a new folder for the samples")
     if hosts.count() > 1:
@@ -54,7 +55,8 @@ def _draw(flags: argparse.Namespace) -> None:
             flags.batch_size,
             on_progress=lambda fraction: progress.show(int(fraction * evaluations)),
             labels=labels,
-            guidance=1.0 if flags.guidance is None else flags.guidance,
+            guidance=guidance,
+            interval=interval,
         )
         if hosts.is_leader():
             write_samples(output.local, (count, *spec.shape), images, spec.scaling, labels=labels)

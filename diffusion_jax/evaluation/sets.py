@@ -14,6 +14,7 @@ from jaxtyping import Int, Num
 from diffusion_jax.data.dataset import Dataset, Shape
 from diffusion_jax.evaluation.parts import Parts, key_of
 from diffusion_jax.generation import generate
+from diffusion_jax.labels import Interval
 from diffusion_jax.model import Params
 from diffusion_jax.sampling.plans import Plan
 from diffusion_jax.scaling import Scaling
@@ -75,6 +76,7 @@ class Drawn:
     seed: int
     labels: Int[np.ndarray, " count"] | None = None
     guidance: float = 1.0
+    interval: Interval | None = None
     batch_size: int | None = None
 
     def __len__(self) -> int:
@@ -128,6 +130,7 @@ class Drawn:
             lambda fraction: on_progress(start + fraction * (self.count - start)),
             self.labels,
             self.guidance,
+            self.interval,
             start,
         ):
             batch = require_finite(batch) if self.scaling else to_pixels(require_finite(batch))
@@ -147,6 +150,7 @@ class Drawn:
             "timesteps": levels.times[::-1],
             "clip": threshold and {"quantile": threshold.quantile, "limit": str(threshold.limit)},
             "guidance": self.guidance,
+            "guidance_interval": self.interval,
             "seed": self.seed,
         }
 

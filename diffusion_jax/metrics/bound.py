@@ -14,6 +14,7 @@ from diffusion_jax.model import GivenImages, Images, Params, check_shape, denois
 from diffusion_jax.process.gaussians import q_sample
 from diffusion_jax.process.likelihood import bound_term, prior_term
 from diffusion_jax.process.schedules import Schedule
+from diffusion_jax.process.targets import Prediction
 from diffusion_jax.randomness import Keys, example_keys, fold_each, normal_each
 from diffusion_jax.sampling.clipping import PLAIN, clipped
 from diffusion_jax.units import to_bytes, to_model_space
@@ -60,12 +61,15 @@ def step_bits(
     labels: Labels | None = None,
 ) -> Float[Array, "batch steps"]:
     schedule, sampling = params.spec.schedule, params.spec.sampling
-    denoise = clipped(denoiser(params, labels), PLAIN if sampling.clip else None)
+    denoise = clipped(
+        denoiser(params, labels, with_variance=True), PLAIN if sampling.clip else None
+    )
 
     def at_step(t: Int[Array, ""]) -> Float[Array, " batch"]:
         x_t = q_sample(schedule, x0, t, normal_each(fold_each(keys, t), x0.shape[1:]))
-        x0_hat = denoise(x_t, schedule.level(t, x_t))
-        return _mean_bits(bound_term(schedule, x0, x_t, t, x0_hat, sampling.variance))
+        given = denoise(x_t, schedule.level(t, x_t))
+        x0_hat, variance = given if isinstance(given, Prediction) else (given, sampling.variance)
+        return _mean_bits(bound_term(schedule, x0, t, x0_hat, variance))
 
     return jax.lax.map(at_step, timesteps).T
 

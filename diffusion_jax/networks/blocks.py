@@ -60,6 +60,21 @@ def upsample(x: Features, height: int, width: int) -> Features:
     return x.repeat(2, axis=1).repeat(2, axis=2)[:, :height, :width]
 
 
+def to_patches(x: Features, side: int) -> Features:
+    """Each square of pixels becomes one position's channels. Uneven sides are padded."""
+    x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % side), (0, -x.shape[2] % side), (0, 0)))
+    batch, rows, columns = len(x), x.shape[1] // side, x.shape[2] // side
+    return (
+        x.reshape(batch, rows, side, columns, -1).swapaxes(2, 3).reshape(batch, rows, columns, -1)
+    )
+
+
+def from_patches(x: Features, side: int, height: int, width: int) -> Features:
+    batch, rows, columns, _ = x.shape
+    x = x.reshape(batch, rows, columns, side, -1).swapaxes(2, 3)
+    return x.reshape(batch, rows * side, columns * side, -1)[:, :height, :width]
+
+
 def dropout(x: Features, rate: float, keys: Keys) -> Features:
     keep = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, x.shape[1:]))(keys)
     return jnp.where(keep, x / (1 - rate), 0)
@@ -118,13 +133,18 @@ class ResidualBlock(nn.Module):
     features: int
     norm: Norm
     dropout_rate: float
+    scale_shift: bool = False
 
     @nn.compact
     def __call__(self, x: Features, embedding: Embedding, dropout_keys: Keys | None) -> Features:
         training = dropout_keys is not None
         h = conv(nn.silu(self.norm(name="norm1")(x)), self.features, "conv1", training=training)
-        h += dense(nn.silu(embedding), self.features, "time")[:, None, None]
-        h = nn.silu(self.norm(name="norm2")(h))
+        time = dense(nn.silu(embedding), self.features * (1 + self.scale_shift), "time")
+        if self.scale_shift:
+            scale, shift = jnp.split(time[:, None, None], 2, axis=-1)
+            h = nn.silu(self.norm(name="norm2")(h) * (1 + scale) + shift)
+        else:
+            h = nn.silu(self.norm(name="norm2")(h + time[:, None, None]))
         if dropout_keys is not None and self.dropout_rate:
             address = np.uint32(zlib.crc32("/".join(self.path).encode()))
             h = dropout(h, self.dropout_rate, fold_each(dropout_keys, address))

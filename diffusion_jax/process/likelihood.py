@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import log_ndtr
 
-from diffusion_jax.process.gaussians import Variance, posterior, reverse, reverse_variances
+from diffusion_jax.process.gaussians import Variance, posterior, predict_x0, reverse_variances
 from diffusion_jax.process.schedules import Batch, Schedule, Table, Timestep, at
 
 HALF_BIN = 1 / 255  # of 256 levels from −1 to 1
@@ -23,13 +23,8 @@ def kl_term(
 
     `eps` is the network's prediction.
     """
-    p_variance = positive_variances(schedule, variance)
-    ratio = positive_variances(schedule, "beta_tilde") / p_variance
     x0, x_t, eps = jnp.broadcast_arrays(x0, x_t, eps)
-    q_mean, _ = posterior(schedule, x0, x_t, t)
-    p_mean, _ = reverse(schedule, x_t, t, eps)
-    constant = at((ratio - 1 - np.log(ratio)) / 2, t, x_t)
-    return constant + (q_mean - p_mean) ** 2 / at(2 * p_variance, t, x_t)
+    return _kl(schedule, x0, t, predict_x0(schedule, x_t, t, eps), variance)
 
 
 def decoder_term(x0: Batch, mean: Batch, variance: Batch) -> Batch:
@@ -43,13 +38,38 @@ def decoder_term(x0: Batch, mean: Batch, variance: Batch) -> Batch:
 
 
 def bound_term(
-    schedule: Schedule, x0: Batch, x_t: Batch, t: Timestep, x0_hat: Batch, variance: Variance
+    schedule: Schedule,
+    x0: Batch,
+    t: Timestep,
+    x0_hat: Batch,
+    variance: Variance | Batch,
+    pixels: bool = True,
 ) -> Batch:
-    """The decoder's at t = 0, where p's mean is x̂_0, and the KL term at any other t."""
-    level = schedule.level(t, x_t)
-    kl = kl_term(schedule, x0, x_t, t, (x_t - level.signal * x0_hat) / level.noise, variance)
-    decoded = decoder_term(x0, x0_hat, at(positive_variances(schedule, variance), t, x_t))
-    return jnp.where(at(np.arange(schedule.num_steps, dtype=float), t, x_t) == 0, decoded, kl)
+    """The KL term, or at t = 0 the decoder's, about x̂_0. `variance` may be a learned mix."""
+    kl = _kl(schedule, x0, t, x0_hat, variance)
+    if not pixels:  # other values have no bins
+        return kl
+    least = at(positive_variances(schedule, "beta_tilde"), t, x0)
+    decoded = decoder_term(x0, x0_hat, least * jnp.exp(log_excess(schedule, t, variance, x0)))
+    return jnp.where(at(np.arange(schedule.num_steps, dtype=float), t, x0) == 0, decoded, kl)
+
+
+def log_excess(schedule: Schedule, t: Timestep, variance: Variance | Batch, like: Batch) -> Batch:
+    """log(σ_t² / β̃_t)"""
+    least = positive_variances(schedule, "beta_tilde")
+    if isinstance(variance, str):
+        return at(np.log(positive_variances(schedule, variance) / least), t, like)
+    return variance * at(np.log(schedule.tables.beta / least), t, like)
+
+
+def _kl(
+    schedule: Schedule, x0: Batch, t: Timestep, x0_hat: Batch, variance: Variance | Batch
+) -> Batch:
+    """Both means are the posterior's, which is linear: they differ by its mean for x_0 − x̂_0."""
+    apart, _ = posterior(schedule, x0 - x0_hat, jnp.zeros_like(x0), t)
+    excess = log_excess(schedule, t, variance, x0)
+    squares = apart**2 / at(positive_variances(schedule, "beta_tilde"), t, x0)
+    return (excess + jnp.expm1(-excess) + squares * jnp.exp(-excess)) / 2
 
 
 def positive_variances(schedule: Schedule, variance: Variance) -> Table:

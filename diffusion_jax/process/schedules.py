@@ -125,6 +125,17 @@ def cosine_schedule(num_steps: int = 1000, offset: float = 0.008) -> Schedule:
     return _from_betas(np.minimum(1 - curve[1:] / curve[:-1], 0.999))
 
 
+def with_zero_terminal_snr(schedule: Schedule) -> Schedule:
+    """√ᾱ_t, shifted and stretched to end at 0 (Lin et al. 2024, algorithm 1).
+
+    The last is left just below what float32 can add to unit noise, so that its log SNR is finite.
+    """
+    signal = np.sqrt(schedule.tables.alpha_bar)
+    signal = (signal - signal[-1]) * signal[0] / (signal[0] - signal[-1])
+    signal[-1] = min(2**-24, signal[-2] / 2)
+    return Schedule(tuple((signal**2).tolist()), schedule.times)
+
+
 def at(table: Table, t: Timestep, *operands: ArrayLike) -> Float[Array, "..."]:
     """`table[t]` in float32 or wider, shaped to broadcast against the batch-first `operands`.
 

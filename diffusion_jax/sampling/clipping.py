@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from diffusion_jax.errors import InputError
-from diffusion_jax.process.schedules import Batch
+from diffusion_jax.process.schedules import Batch, Level
+from diffusion_jax.process.targets import Prediction
 from diffusion_jax.sampling.loop import Denoiser
 
 Bounds = tuple[tuple[float, ...], tuple[float, ...]]  # lows and highs: one, or one a channel
@@ -44,4 +45,15 @@ PLAIN = Threshold(limit=1)
 
 
 def clipped(denoiser: Denoiser, threshold: Threshold | None = PLAIN) -> Denoiser:
-    return denoiser if threshold is None else lambda x, level: threshold(denoiser(x, level))
+    if threshold is None:
+        return denoiser
+
+    def denoise(x: Batch, level: Level) -> Batch | Prediction:
+        given = denoiser(x, level)
+        return (
+            given._replace(x0=threshold(given.x0))
+            if isinstance(given, Prediction)
+            else threshold(given)
+        )
+
+    return denoise

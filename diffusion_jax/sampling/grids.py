@@ -10,6 +10,7 @@ from diffusion_jax.process.schedules import Schedule
 Grid = Literal["auto", "even", "quadratic", "log_snr", "karras"]
 
 KARRAS_RHO = 7  # Karras et al. 2022, eq. 5
+LEAST_HALF_LOG_SNR = -10  # the cosine schedule's. A zero terminal SNR needs no steps below it.
 
 
 def on_grid(schedule: Schedule, grid: Grid, steps: int) -> Schedule:
@@ -17,7 +18,7 @@ def on_grid(schedule: Schedule, grid: Grid, steps: int) -> Schedule:
     require_one_of("grid", grid, get_args(Grid))
     steps = require_count("steps", steps, schedule.num_steps)
     share = np.arange(1, steps + 1) / steps
-    ends = schedule.half_log_snr[[0, -1]]
+    ends = schedule.half_log_snr[[0, -1]].clip(LEAST_HALF_LOG_SNR)
     match grid:
         case "even":
             whole = np.round(np.arange(1, steps + 1) * schedule.num_steps / steps)
@@ -33,4 +34,4 @@ def on_grid(schedule: Schedule, grid: Grid, steps: int) -> Schedule:
             half_log_snr = -KARRAS_RHO * np.log(
                 np.interp(share, (0, 1), np.exp(-ends / KARRAS_RHO))
             )
-    return schedule.through(schedule.times_of(half_log_snr))
+    return schedule.through(np.append(schedule.times_of(half_log_snr[:-1]), schedule.times[-1]))

@@ -9,11 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Int
 
+from diffusion_jax.errors import InputError
+from diffusion_jax.process.likelihood import log_excess
 from diffusion_jax.process.schedules import Batch, Level, Schedule
+from diffusion_jax.process.targets import Prediction
 from diffusion_jax.randomness import Keys, example_keys, fold_each, normal_each
 from diffusion_jax.sampling.grids import Grid, on_grid
 
-Denoiser = Callable[[Batch, Level], Batch]  # x_t at a noise level -> x̂_0
+Denoiser = Callable[[Batch, Level], Any]  # x_t at a noise level -> x̂_0, or a Prediction
 Memory = Any  # a pytree of batch-first arrays that a sampler keeps between steps
 Step = Int[Array, ""]  # counts a sampler's own levels, from the noisiest down to 0
 
@@ -26,6 +29,11 @@ class Sampler(abc.ABC):
     @property
     def reversible(self) -> bool:
         """Whether `step` draws no noise, and holds for rising levels too."""
+        return False
+
+    @property
+    def needs_variance(self) -> bool:
+        """Whether the denoiser must give a `Prediction`, whose variance then scales z."""
         return False
 
     def levels(self, schedule: Schedule, steps: int | None) -> Schedule:
@@ -77,6 +85,14 @@ def advance(
     def step(now: Trajectory, t: Step) -> tuple[Trajectory, None]:
         x0 = denoiser(now.x, schedule.level(t, now.x))
         z = normal_each(fold_each(now.keys, t + 1), now.x.shape[1:])
+        if isinstance(x0, Prediction):
+            x0, mix = x0
+            z *= jnp.exp(log_excess(schedule, t, mix, z) / 2) if sampler.needs_variance else 1
+        elif sampler.needs_variance:
+            raise InputError(
+                "this sampler needs a model with diffusion.learned_variance, "
+                "or its dj.denoiser(params, with_variance=True)"
+            )
         return Trajectory(*sampler.step(schedule, t, now.x, x0, z, now.memory), now.keys), None
 
     if timesteps is None:

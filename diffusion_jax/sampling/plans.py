@@ -10,6 +10,7 @@ from jaxtyping import Int
 
 from diffusion_jax.errors import InputError, require_one_of
 from diffusion_jax.process.schedules import Batch, Level, Schedule
+from diffusion_jax.process.targets import Prediction
 from diffusion_jax.randomness import example_keys
 from diffusion_jax.sampling import loop
 from diffusion_jax.sampling.ancestral import Ancestral
@@ -82,11 +83,12 @@ def solve(
     if not noise.ndim or not jnp.issubdtype(noise.dtype, jnp.floating):
         raise InputError(f"noise must be a batch of floats, not {jax.typeof(noise)}")
 
-    def checked(x: Batch, level: Level) -> Batch:
-        x0 = denoiser(x, level)
+    def checked(x: Batch, level: Level) -> Batch | Prediction:
+        given = denoiser(x, level)
+        x0 = given.x0 if isinstance(given, Prediction) else given
         if jnp.shape(x0) != x.shape:
             raise InputError(f"the denoiser gave shape {jnp.shape(x0)} for noise of {x.shape}")
-        return x0.astype(x.dtype)
+        return jax.tree.map(lambda part: part.astype(x.dtype), given)
 
     noise = noise.astype(jnp.promote_types(noise.dtype, jnp.float32))
     return make_plan(schedule, sampler, steps, clip).run(checked, rng, noise).x

@@ -25,6 +25,10 @@ class Recording(Sampler):
     sampler: Sampler
     frames: int
 
+    @property
+    def needs_variance(self) -> bool:
+        return self.sampler.needs_variance
+
     def init(self, x: Batch) -> Record:
         blank = jnp.zeros((len(x), self.frames, *x.shape[1:]), x.dtype)
         return Record(blank, blank, self.sampler.init(x))

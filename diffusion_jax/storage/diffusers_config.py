@@ -34,6 +34,9 @@ UNET_OPTIONS = {
     "norm_eps": Option("network.norm_epsilon", 1e-5),
     "freq_shift": Option("network.frequency_shift", 0),
     "downsample_padding": Option("network.downsample_padding", 1),
+    "resnet_time_scale_shift": Option(
+        "network.scale_shift", "default", {"default": False, "scale_shift": True}
+    ),
 }
 SCHEDULER_OPTIONS = {
     "num_train_timesteps": Option("diffusion.steps", 1000),
@@ -52,6 +55,7 @@ SCHEDULER_OPTIONS = {
         "fixed_small",
         {"fixed_small": "beta_tilde", "fixed_small_log": "beta_tilde", "fixed_large": "beta"},
     ),
+    "rescale_betas_zero_snr": Option("diffusion.zero_terminal_snr", False),
     "dynamic_thresholding_ratio": Option("sampling.threshold_quantile", 0.995),
 }
 
@@ -62,7 +66,6 @@ UNET_FIXED = {
     "downsample_type": "conv",
     "mid_block_scale_factor": 1,
     "mid_block_type": "UNetMidBlock2D",
-    "resnet_time_scale_shift": "default",
     "time_embedding_type": "positional",
     "upsample_type": "conv",
 }
@@ -109,6 +112,11 @@ def to_spec(unet: Options, scheduler: Options) -> Spec:
         raise InputError("its config.json has no sample_size; set it there to the images' side")
     sampling = {"sampler": "unipc", "steps": DEFAULT_STEPS}
     fields: dict[str, Any] = {"network": {}, "diffusion": {}, "sampling": sampling}
+    if scheduler.get("variance_type") == "learned_range":
+        fields["diffusion"]["learned_variance"], scheduler = (
+            True,
+            {**scheduler, "variance_type": None},
+        )
     for config, options in ((unet, UNET_OPTIONS), (scheduler, SCHEDULER_OPTIONS)):
         for name, option in options.items():
             value = config.get(name, option.default)
@@ -168,6 +176,8 @@ def from_spec(spec: Spec) -> tuple[Options, Options]:
         "sample_max_value": limit,
         "timestep_spacing": "trailing",  # as ours is: it starts at the noisiest level
     }
+    if spec.diffusion.learned_variance:
+        scheduler["variance_type"] = "learned_range"
     return (
         {"_class_name": "UNet2DModel", "flip_sin_to_cos": False, **unet},
         {"_class_name": "DDPMScheduler", **scheduler},
@@ -191,13 +201,15 @@ def _layout_of(spec: Spec) -> dict[str, Any]:
         raise InputError(
             f"diffusers needs a sample_size that {multiple} divides, not {height}×{width}"
         )
+    if network.patch > 1:
+        raise InputError("diffusers' UNet has no network.patch; export as safetensors")
     if network.widths[0] != network.channels:
         raise InputError("diffusers needs the first of network.multipliers to be 1")
     kinds = ["Attn" * (level in network.attention_levels) for level in range(len(network.widths))]
     return {
         "sample_size": height if height == width else [height, width],
         "in_channels": channels,
-        "out_channels": channels,
+        "out_channels": channels * (1 + spec.diffusion.learned_variance),
         "block_out_channels": list(network.widths),
         "down_block_types": [f"{kind}DownBlock2D" for kind in kinds],
         "up_block_types": [f"{kind}UpBlock2D" for kind in reversed(kinds)],

@@ -38,7 +38,9 @@ def held_out_losses(
 
     def fixed_loss(params: Params, batch: Feed, draws: Int[Array, " batch"]) -> Float[Array, ""]:
         keys = example_keys(jax.random.key(0), draws)
-        loss = keyed_loss(params, keys, batch.x0, batch.labels, train.loss, train.timesteps, False)
+        loss = keyed_loss(
+            params, keys, batch.x0, batch.labels, train.objective, False, draws, batches.size
+        )
         return jax.lax.pmean(loss, parallel.AXIS)
 
     program = parallel.on_each_device(mesh, fixed_loss, (WHOLE, SPLIT, SPLIT), WHOLE)

@@ -17,12 +17,12 @@ from diffusion_jax.labels import Labels, class_numbers
 from diffusion_jax.model import GivenImages, Images, Params, check_shape, keyed_loss
 from diffusion_jax.randomness import Keys, example_keys, fold_each, split_each
 from diffusion_jax.training.feeding import Feed
-from diffusion_jax.training.optimizers import build_optimizer
+from diffusion_jax.training.optimizers import build_optimizer, ema_rate
 from diffusion_jax.training.state import TrainState
 from diffusion_jax.units import to_model_space
 
 Metrics = dict[str, Array]
-Examples = tuple[Keys, Images, Labels | None]
+Examples = tuple[Keys, Images, Labels | None, Int[Array, " batch"]]  # the last are their places
 
 
 def train_step(
@@ -57,7 +57,11 @@ def _train_step(
     config, params, x0, labels = state.config, state.params, batch.x0, batch.labels
     first = 0 if axis_name is None else jax.lax.axis_index(axis_name) * len(x0)
     step_key = jax.random.fold_in(jax.random.wrap_key_data(state.key_data), state.step)
-    flip_keys, loss_keys = split_each(example_keys(step_key, first + jnp.arange(len(x0))), 2)
+    places, count = (
+        first + jnp.arange(len(x0)),
+        len(x0) * (1 if axis_name is None else jax.lax.axis_size(axis_name)),
+    )
+    flip_keys, loss_keys = split_each(example_keys(step_key, places), 2)
     if config.data.flip:
         x0 = _flip_some(flip_keys, x0)
     if labels is not None:
@@ -66,7 +70,7 @@ def _train_step(
     if axis_name is not None:
         # Without this, shard_map's check_vma=True would sum the gradients before our mean.
         params = jax.lax.pcast(params, axis_name, to="varying")
-    loss, grads = _loss_and_gradient(config.train, params, (loss_keys, x0, labels))
+    loss, grads = _loss_and_gradient(config.train, params, (loss_keys, x0, labels, places), count)
     if axis_name is not None:
         loss, grads = jax.lax.pmean((loss, grads), axis_name)
 
@@ -81,12 +85,15 @@ def _train_step(
 
 
 def _loss_and_gradient(
-    train: Train, params: Params, examples: Examples
+    train: Train, params: Params, examples: Examples, count: int
 ) -> tuple[Float[Array, ""], Params]:
     """Means over the examples, taken a microbatch at a time."""
 
     def of(some: Examples) -> tuple[Float[Array, ""], Params]:
-        return jax.value_and_grad(keyed_loss)(params, *some, train.loss, train.timesteps, True)
+        keys, x0, labels, places = some
+        return jax.value_and_grad(keyed_loss)(
+            params, keys, x0, labels, train.objective, True, places, count
+        )
 
     def add(total: Params, some: Examples) -> tuple[Params, Float[Array, ""]]:
         loss, grads = of(some)
@@ -114,10 +121,5 @@ def _apply_gradients(state: TrainState, grads: Params) -> TrainState:
     train = state.config.train
     updates, opt_state = build_optimizer(train).update(grads, state.opt_state, state.params)
     params = optax.apply_updates(state.params, updates)
-    ema = optax.incremental_update(params, state.ema, _ema_rate(train.ema_decay, state.step))
+    ema = optax.incremental_update(params, state.ema, ema_rate(train, state.step))
     return dataclasses.replace(state, params=params, ema=ema, opt_state=opt_state)
-
-
-def _ema_rate(decay: float, step: Int[Array, ""]) -> Float[Array, ""]:
-    """1 − min(decay, (1 + n) / (10 + n)): the average forgets the untrained weights quickly."""
-    return jnp.maximum(1 - decay, 9 / (10 + step))
