@@ -99,7 +99,7 @@ def frechet() -> str:
             f"{count:,} each, {ours:.2f} s against {peer:.2f}: {peer / ours:.1f}× ({agreement:.0e})"
         )
 
-    return "; ".join(map(compared, (1_000, 10_000, 50_000)))
+    return "; ".join(map(compared, (1_000, 50_000)))
 
 
 def precision_recall() -> str:

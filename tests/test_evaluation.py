@@ -17,8 +17,8 @@ from PIL import Image
 
 import diffusion_jax as dj
 from diffusion_jax.cli import main
-from diffusion_jax.evaluation import measuring, sets
-from diffusion_jax.storage import feature_networks
+from diffusion_jax.evaluation import measuring, report, sets
+from diffusion_jax.storage import feature_networks, pictures
 
 KEY, DISTANCES = jax.random.key(0), "--metrics=fd_dinov2,kid,precision_recall"
 
@@ -101,6 +101,8 @@ def test_a_stopped_evaluation_resumes_with_the_same_figures(
     assert score(*flags) == whole and first.exists()
     assert [call[-1] for call in drawing] == [12] and not extracting
     assert score(*flags, "--seed=1")["metrics"] != whole["metrics"] and drawing[1][-1] == 0
+    monkeypatch.setattr(sets, "_code_checksum", lambda: "edited")
+    assert score(*flags) and drawing[2][-1] == 0
 
 
 def test_the_cache_follows_the_pixels_and_the_weights(score, photos, tmp_path, monkeypatch):
@@ -124,6 +126,22 @@ def test_another_tools_array_scores_as_its_folder_does(saved, score, photos, tmp
     flags = f"--samples={tmp_path}/theirs.npz", f"--reference={photos}", f"{DISTANCES},memorisation"
     figures = score(*flags)["metrics"]
     assert figures["fd_dinov2"] < 1e-6 and figures["copies"] == figures["recall_dinov2"] == 1
+
+
+def test_a_copy_of_an_example_with_many_duplicates_is_found(score, tmp_path, monkeypatch):
+    np.save(tmp_path / "real.npy", np.tile(pixels(0, 2, 8, 8, 3) // 2, (60, 1, 1, 1)))
+    np.save(tmp_path / "ours.npy", pixels(0, 4, 8, 8, 3) // 2 + 2)
+    for module in (report, pictures):  # as for very large images
+        monkeypatch.setattr(module, "MAX_GRID_PIXELS", 2000)
+    flags = f"--samples={tmp_path}/ours.npy", f"--reference={tmp_path}/real.npy"
+    assert score(*flags, "--metrics=memorisation")["metrics"]["copies"] == 0.5
+
+
+def test_scoring_goes_on_without_its_cache(score, photos, tmp_path, monkeypatch, capsys):
+    (tmp_path / "file").touch()
+    monkeypatch.setattr(measuring, "cache_folder", lambda name: tmp_path / "file" / name)
+    assert score(f"--samples={photos}", f"--reference={photos}", DISTANCES)["metrics"]
+    assert "could not be kept" in capsys.readouterr().out
 
 
 def test_large_samples_are_scored_at_their_own_size(score, tmp_path, refused):

@@ -183,7 +183,7 @@ def test_files_that_do_not_belong_together(ours, theirs):
     path = ours / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-4] + bytes(4))
     assert "checksum" in refusal(ours) and "name the folder" in refusal(path)
-    change(ours / "model.json", format_version=3)
+    change(ours / "model.json", format_version=4)
     assert "upgrade" in refusal(ours)
     change(theirs / UNET, block_out_channels=[8, 24])
     assert "does not fit the config" in refusal(theirs)

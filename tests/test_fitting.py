@@ -6,13 +6,13 @@ import shlex
 import jax
 import numpy as np
 import pytest
-from helpers import normal
+from helpers import normal, write_small_dinov2
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import diffusion_jax as dj
 from diffusion_jax.cli import main
-from diffusion_jax.fitting import descent, fit, unknowns
+from diffusion_jax.fitting import descent, fit, perceptual, unknowns
 from diffusion_jax.fitting.converged import converged_paths, fine_levels, rmse
 from diffusion_jax.sampling.fitted import Fitted
 
@@ -44,6 +44,8 @@ def test_the_stored_sampler_is_the_solver_that_was_fitted(steps):
 
     x = dj.solve(denoiser, LINEAR, KEY, noise, sampler=unknowns.to_sampler(vector, LINEAR))
     np.testing.assert_allclose(x, expected, atol=1e-4)
+    again = unknowns.from_sampler(unknowns.to_sampler(vector, LINEAR), LINEAR)
+    np.testing.assert_allclose(again, vector, atol=1e-9)
 
 
 def test_the_converged_solution_is_where_many_ddim_steps_lead(model, examples):
@@ -56,13 +58,29 @@ def test_gradients_match_differences_with_and_without_rematerialisation(
 ):
     start, batch = examples.surrogate.best_solver(3), (examples.noise[:4], examples.converged[:4])
     start += 0.05  # away from the minimum, where the gradient is near zero
-    _, gradients = descent.errors_and_gradients(model, start, *batch)
+    _, gradients = descent.errors_and_gradients(model, rmse, start, *batch)
     nudge = 1e-3 * normal(0, len(start))
-    up, down = (descent.errors_and_gradients(model, start + d, *batch)[0] for d in (nudge, -nudge))
+    up, down = (
+        descent.errors_and_gradients(model, rmse, start + d, *batch)[0] for d in (nudge, -nudge)
+    )
     np.testing.assert_allclose(gradients @ nudge, (up - down) / 2, rtol=0.05)
     monkeypatch.setattr(descent, "MAX_KEPT_PIXELS", 0)
-    _, again = descent.errors_and_gradients(model, start, *batch)
+    _, again = descent.errors_and_gradients(model, rmse, start, *batch)
     np.testing.assert_allclose(again, gradients, atol=1e-5)
+
+
+def test_a_fit_to_features_starts_from_the_models_own_and_nears_them(model, examples, tmp_path):
+    network = dj.feature_network("dinov2", write_small_dinov2(tmp_path))
+    start = fit.fit(model, examples, 3, iterations=2)
+    fitted = dj.Params(model.weights, model.spec.with_fits("", [start]))
+    assert fit.fit(fitted, examples, 3, 0, network).times == pytest.approx(start.times)
+    distance, goals = perceptual.distance_for(model.spec, network), examples.converged
+
+    def error(sampler):
+        images = 2 * dj.sample(model, KEY, sampler=sampler, noise=examples.noise) - 1
+        return (distance(images, goals) ** 2 - rmse(images, goals) ** 2).mean()
+
+    assert 0 < error(fit.fit(fitted, examples, 3, 12, network)) < error(start) / 2
 
 
 def test_a_fit_beats_its_start_and_twice_the_steps_of_unipc_on_unseen_noise(model, examples):

@@ -64,8 +64,8 @@ def test_strata_span_the_devices_and_microbatches():
 
 
 def test_zero_terminal_snr_leaves_no_signal_and_is_refused_where_it_cannot_train():
-    noise = normal(0, 1000) + 3
-    np.testing.assert_allclose(dj.q_sample(ZERO, np.ones(1000), 999, noise), noise, rtol=2e-7)
+    noise = normal(0, 1000)
+    np.testing.assert_allclose(dj.q_sample(ZERO, np.ones(1000), 999, noise), noise, atol=1.2e-7)
     assert (
         ZERO.signal_powers[0] == pytest.approx(1 - 1e-4) and (np.diff(ZERO.half_log_snr) < 0).all()
     )

@@ -13,6 +13,7 @@ import diffusion_jax as dj
 from benchmarks.recipes import judges
 from benchmarks.recipes.runs import RECIPES, Run
 from diffusion_jax import parallel
+from diffusion_jax.cli.compilation_cache import enable_compilation_cache
 from diffusion_jax.generation import generate
 from diffusion_jax.storage.pictures import to_pixels
 
@@ -36,6 +37,7 @@ def main() -> None:
     parser.add_argument("--full", action="store_true", help="the paper's network, for a GPU")
     parser.add_argument("--output", type=Path, default=Path("runs/recipes"))
     flags = parser.parse_args()
+    enable_compilation_cache()
     changes = {k: ast.literal_eval(v) for k, v in (change.split("=") for change in flags.changes)}
     run = Run(
         flags.data, flags.recipe, changes, flags.seconds, flags.seed, flags.snapshots, flags.full
@@ -56,9 +58,10 @@ def main() -> None:
             f"{__package__}.{'peer' if run.recipe == 'diffusers' else 'ours'}"
         )
         (start_up, snapshots), points = side.train(run, data, folder), []
-        for snapshot in snapshots:
+        for budget, snapshot in zip(run.moments, snapshots, strict=True):
             pixels = drawn(snapshot.params, run.seed)
-            points.append({"seconds": snapshot.seconds, "steps": snapshot.steps} | scored(pixels))
+            when = {"budget": budget, "seconds": snapshot.seconds, "steps": snapshot.steps}
+            points.append(when | scored(pixels))
         dj.save_grid(pixels[:64] / 255, folder / f"{run.name}.png")
     record = {"recipe": run.recipe, "changes": changes, "seed": run.seed, "start_up": start_up}
     (folder / f"{run.name}.json").write_text(json.dumps(record | {"points": points}))

@@ -1,6 +1,7 @@
 """--mode=eval"""
 
 import argparse
+import dataclasses
 import tempfile
 from pathlib import Path
 from typing import get_args
@@ -15,7 +16,7 @@ from diffusion_jax.config import MAX_SCORED, Eval, Metric
 from diffusion_jax.errors import InputError, require_count, require_one_of
 from diffusion_jax.evaluation import report
 from diffusion_jax.evaluation.job import OF_TWO_SETS, Job, networks_for
-from diffusion_jax.evaluation.measuring import Measurer
+from diffusion_jax.evaluation.measuring import Measurer, most_searched
 from diffusion_jax.evaluation.parts import Parts
 from diffusion_jax.evaluation.sets import Drawn, Samples
 from diffusion_jax.places import Place, place_of
@@ -62,17 +63,25 @@ def _job(mesh: Mesh, flags: argparse.Namespace, source: Source | None) -> Job:
     for metric in flags.metrics or ():
         require_one_of("metric", metric, get_args(Metric))
     settings = Eval(**given)
+    if (flags.test_data or flags.num_test) and "bits_per_dim" not in settings.metrics:
+        raise InputError("--test_data and --num_test are for bits_per_dim; add that to --metrics")
     samples: Samples = _drawn(mesh, flags, source) if source else eval_inputs.given_samples(flags)
     networks = networks_for(settings, images=samples.scaling is None)
+    if isinstance(samples, Drawn) and not networks:  # so no more are needed than are searched
+        samples = dataclasses.replace(samples, count=most_searched(samples))
     run, reference, test = eval_inputs.run_of(source) if source else None, None, None
     if {*settings.metrics} & {*OF_TWO_SETS, "memorisation"}:
         reference = eval_inputs.real_examples(
-            flags.reference, samples, settings.num_reference, lambda: eval_inputs.training_data(run)
+            flags.reference,
+            samples,
+            settings.num_reference,
+            lambda: eval_inputs.training_data(run),
+            "train",
         )
     if "bits_per_dim" in settings.metrics:
         limit = flags.num_test or DEFAULT_TEST_IMAGES
         test = eval_inputs.real_examples(
-            flags.test_data, samples, limit, lambda: eval_inputs.held_out_data(run)
+            flags.test_data, samples, limit, lambda: eval_inputs.held_out_data(run), "test"
         )
     mirror = run.config.data.flip if run else samples.scaling is None
     return Job(settings.metrics, samples, reference, test, networks, mirror)
@@ -86,7 +95,17 @@ def _drawn(mesh: Mesh, flags: argparse.Namespace, source: Source) -> Drawn:
     params = load_located(source)
     plan, labels = plan_of(params.spec, flags), labels_of(params.spec, flags.labels, rng, count)
     guidance, interval = guidance_of(params.spec, flags, labels)
-    return Drawn(params, plan, count, flags.seed or 0, labels, guidance, interval, flags.batch_size)
+    return Drawn(
+        params,
+        plan,
+        count,
+        flags.seed or 0,
+        labels,
+        guidance,
+        interval,
+        flags.batch_size,
+        flags.labels,
+    )
 
 
 def _output(flags: argparse.Namespace) -> tuple[Place, str]:

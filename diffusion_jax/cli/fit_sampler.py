@@ -18,9 +18,12 @@ from diffusion_jax.fitting.fit import (
     fit,
     solve_examples,
 )
+from diffusion_jax.fitting.perceptual import distance_for
+from diffusion_jax.metrics.features import FeatureNetwork
 from diffusion_jax.model import Params, sample, starting_noise
 from diffusion_jax.progress import Progress, say
 from diffusion_jax.sampling.fitted import MAX_FITTED_STEPS, Fitted
+from diffusion_jax.storage.feature_networks import feature_network
 from diffusion_jax.storage.fits import fits_place, write_fit
 from diffusion_jax.storage.models import load_located
 from diffusion_jax.units import to_model_space
@@ -32,6 +35,8 @@ def run(flags: argparse.Namespace) -> int:
     all_steps = [require_count("--steps", steps, MAX_FITTED_STEPS) for steps in flags.steps]
     rng, source, count = key_of(flags), source_of(flags), flags.examples or EXAMPLES
     params, place = load_located(source), fits_place(source)
+    features = flags.features and feature_network(flags.features, flags.dinov2_weights or "")
+    distance_for(params.spec, features)  # which refuses them before the long part
     folder = place.local
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -48,7 +53,9 @@ def run(flags: argparse.Namespace) -> int:
     converged = converged_paths(params, unseen, fine_levels(params.spec.schedule)).x[:, -1]
     scaling = params.spec.scaling
     for steps in all_steps:
-        fitted = _fit_with_progress(params, examples, steps, flags.iterations or ITERATIONS)
+        fitted = _fit_with_progress(
+            params, examples, steps, flags.iterations or ITERATIONS, features
+        )
         (stored := place / write_fit(folder, params, fitted).name).publish()
         say(f"Stored: {stored}")
         drawn = (
@@ -62,7 +69,9 @@ def run(flags: argparse.Namespace) -> int:
     return 0
 
 
-def _fit_with_progress(params: Params, examples: Examples, steps: int, iterations: int) -> Fitted:
+def _fit_with_progress(
+    params: Params, examples: Examples, steps: int, iterations: int, features: FeatureNetwork | None
+) -> Fitted:
     done = itertools.count(1)
     with contextlib.closing(Progress(f"Fitting {steps} steps", iterations)) as progress:
         return fit(
@@ -70,5 +79,6 @@ def _fit_with_progress(params: Params, examples: Examples, steps: int, iteration
             examples,
             steps,
             iterations,
-            on_batch=lambda error: progress.show(next(done), f"RMSE {error:.4f}"),
+            features,
+            on_batch=lambda error: progress.show(next(done), f"error {error:.4f}"),
         )

@@ -24,7 +24,15 @@ FLAGS_OF_MODE = {
     "train": (*COORDINATION, "host_timeout"),
     "sample": ("output", "num_samples", *DRAWING, *COORDINATION, "host_timeout"),
     "eval": ("output", "num_samples", *DRAWING, *SCORING, *COORDINATION, "host_timeout"),
-    "fit_sampler": ("model", "steps", "seed", "examples", "iterations"),
+    "fit_sampler": (
+        "model",
+        "steps",
+        "seed",
+        "examples",
+        "iterations",
+        "features",
+        "dinov2_weights",
+    ),
     "export": ("model", "output", "format"),
 }
 
@@ -150,6 +158,7 @@ def _build_parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group(title).add_argument
     add("--examples", type=_positive, metavar="N", help="converged solutions to aim at")
     add("--iterations", type=_positive, metavar="N", help="of gradient descent")
+    add("--features", choices=["dinov2"], help="to match besides pixels; better for very few steps")
 
     add = parser.add_argument_group("--mode=export writes the model to --output").add_argument
     add("--format", choices=("safetensors", "diffusers"), help="default: safetensors")

@@ -1,6 +1,7 @@
 """Images that another tool saved as one array, read as images and not in units of their own."""
 
 import tempfile
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,10 @@ from diffusion_jax.errors import InputError
 
 
 def open_image_array(path: Path, key: str) -> Dataset:
+    if zipfile.is_zipfile(path) and not key:
+        with zipfile.ZipFile(path) as archive:
+            if {*archive.namelist()} == {"mu.npy", "sigma.npy"}:
+                raise InputError(f"{path} holds only statistics; name the images that they are of")
     with mapped(path, key) as (array, folder, _):
         holds, images = f"{path} holds {array.dtype}{array.shape}", array
         if array.ndim == 3:
@@ -31,10 +36,10 @@ def _as_bytes(
     holds: str, images: Num[np.ndarray, "*shape"], scratch: Path
 ) -> UInt8[np.ndarray, "*shape"]:
     """Only where the range leaves no doubt about what is white."""
-    if images.dtype.kind not in "iuf":
+    if images.dtype.kind not in "biuf":
         raise InputError(f"{holds}; save images as uint8")
     low, high, pieces = images.min(), images.max(), array_files.pieces(images)
-    unit = images.dtype.kind == "f" and 0 <= low <= high <= 1
+    unit = 0 <= low <= high <= 1
     if not unit and not (0 <= low <= high <= 255 and not any(np.mod(x, 1).any() for x in pieces)):
         raise InputError(
             f"{holds} from {low:g} to {high:g}, so black and white are in doubt; "

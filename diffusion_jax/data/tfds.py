@@ -57,7 +57,8 @@ def open_tfds(request: Request, wanted: Wanted, workers: int | None) -> Dataset:
 
 def manifest_name(wanted: Wanted) -> str:
     """A manifest holds what the child found. With it, a later start needs no child."""
-    return "_".join(map(str, [*(wanted.size or ["any"]), wanted.channels or "any"])) + ".json"
+    size = wanted.size or ["original" if wanted.unresized else "any"]
+    return "_".join(map(str, [*size, wanted.channels or "any"])) + ".json"
 
 
 def stamp_of(info_file: str) -> int:

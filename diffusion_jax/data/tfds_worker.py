@@ -182,8 +182,8 @@ def _explain(name: str, error: Exception) -> str:
 
 
 def main() -> None:
-    fields, (size, channels), count, folder, error_file = json.loads(sys.argv[1])
-    request, wanted = Request(**fields), Wanted(size and tuple(size), channels)
+    fields, (size, *rest), count, folder, error_file = json.loads(sys.argv[1])
+    request, wanted = Request(**fields), Wanted(size and tuple(size), *rest)
     try:
         with Workers(count) as workers:
             manifest = prepare(request, wanted, workers)

@@ -62,8 +62,7 @@ class Job:
                 return value
             return {k: placeless(v) for k, v in value.items() if k not in ("source", "weights")}
 
-        labels = self.samples.labels if isinstance(self.samples, Drawn) else None
-        return key_of(placeless(self.protocol), labels)
+        return key_of(placeless(self.protocol))
 
     def _check(self, metric: Metric, role: str, examples: Samples | None) -> None:
         if examples is None:
@@ -76,12 +75,12 @@ class Job:
         if examples.shape != self.samples.shape:
             raise InputError(
                 f"the samples have shape {self.samples.shape} and the {role} {examples.shape}; "
-                "give both at one size"
+                "give both at one size, and both in grey or both in colour"
             )
 
 
 def networks_for(settings: Eval, images: bool) -> Networks:
-    """KID, precision and recall use the networks that the other metrics do, or else Inception."""
+    """KID, precision and recall use whichever networks are asked for, or else Inception."""
     asked = {*settings.metrics}
     if not images and (needing_images := sorted(asked - {"memorisation"})):
         raise InputError(
@@ -89,8 +88,11 @@ def networks_for(settings: Eval, images: bool) -> Networks:
             "of the metrics, only memorisation applies"
         )
     networks: Networks = {}
-    if asked & {"fid", "inception_score"} or (asked & OF_FEATURES and "fd_dinov2" not in asked):
+    dinov2 = "fd_dinov2" in asked or (
+        settings.dinov2_weights and asked & {"kid", "precision_recall"}
+    )
+    if asked & {"fid", "inception_score"} or (asked & OF_FEATURES and not dinov2):
         networks["inception"] = feature_network("inception", settings.inception_weights)
-    if "fd_dinov2" in asked:
+    if dinov2:
         networks["dinov2"] = feature_network("dinov2", settings.dinov2_weights)
     return networks

@@ -35,6 +35,7 @@ MAX_FEATURES_HELD = 50_000
 SAMPLES_SEARCHED, VALUES_SEARCHED = 1024, 2**28
 # A copy is under half as far from its nearest example as from its nearest 50 (Carlini et al. 2023).
 NEIGHBOURS, COPY_RATIO = 50, 0.5
+COPY_DISTANCE = 0.02  # or this near, since an example's 50 nearest may all be its duplicates
 STEPS_A_PART = 50
 
 Figures = dict[str, float]
@@ -47,7 +48,11 @@ class Matches(NamedTuple):
     @property
     def ratios(self) -> Float[np.ndarray, " samples"]:
         distances = self.neighbours.distances
-        return distances[:, 0] / np.maximum(distances.mean(1), 1e-12)
+        return distances[:, 0] / np.maximum(distances.mean(1), COPY_DISTANCE / COPY_RATIO)
+
+
+def most_searched(samples: Samples) -> int:
+    return min(len(samples), SAMPLES_SEARCHED, max(1, VALUES_SEARCHED // math.prod(samples.shape)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,10 +100,12 @@ class Measurer:
 
     def _described(self, label: str, examples: Samples, parts: Parts, most_held: int) -> _Described:
         networks, done, first = self.job.networks, 0, []
+        if not {*self.job.metrics} & {"inception_score", "kid", "precision_recall"}:
+            most_held = 0
         moments: dict[str, distances.Moments] = {name: distances.Moments() for name in networks}
         held: dict[str, distances.Features] = {}
-        searched = min(SAMPLES_SEARCHED, max(1, VALUES_SEARCHED // math.prod(examples.shape)))
-        total = len(examples) if networks else min(searched, len(examples))
+        total, searching = len(examples), "memorisation" in self.job.metrics
+        searched = most_searched(examples) if searching and examples is self.job.samples else 1
         with self._progress(label, total) as show:
             for batch in examples.batches(self.mesh, parts, show):
                 for name, network in networks.items():
@@ -114,8 +121,6 @@ class Measurer:
                     room[:] = features[: len(room)]
                 first += [batch[: searched - done]] * (done < searched)
                 show(done := done + len(batch))
-                if done >= total:
-                    break
         return _Described(moments, held, np.concatenate(first))
 
     def _of_features(self, samples: _Described, real: _Described | None) -> Figures:

@@ -13,6 +13,7 @@ from diffusion_jax.files import replacing
 from diffusion_jax.metrics.bound import Bound
 from diffusion_jax.places import Place
 from diffusion_jax.storage.feature_networks import PUBLISHED_DINOV2
+from diffusion_jax.storage.pictures import GAP, MAX_GRID_PIXELS, picture_shape
 from diffusion_jax.storage.samples import write_samples
 
 FORMAT_VERSION = 1
@@ -123,9 +124,11 @@ def _plot_bound(bound: Bound, path: Path) -> None:
 
 def _draw_matches(matches: Matches, data: Dataset, path: Path) -> None:
     """A row for each of the samples most like a copy: the sample, then its nearest examples."""
-    rows = []
-    for sample in np.argsort(matches.ratios)[:SAMPLES_SHOWN]:
-        indices, mirrored, _ = (part[sample, :NEIGHBOURS_SHOWN] for part in matches.neighbours)
+    rows, (_, height, width, _) = [], picture_shape((1, *data.shape), data.scaling)
+    room = MAX_GRID_PIXELS // ((height + 2 * GAP) * (width + 2 * GAP))
+    columns = min(1 + NEIGHBOURS_SHOWN, room)
+    for sample in np.argsort(matches.ratios)[: min(SAMPLES_SHOWN, room // max(columns, 1)) or 1]:
+        indices, mirrored, _ = (part[sample, : max(columns - 1, 1)] for part in matches.neighbours)
         nearest = np.where(mirrored[:, None, None, None], data[indices][:, :, ::-1], data[indices])
         rows.append(np.concatenate([matches.samples[sample][None], nearest]))
     write_samples(path, (len(rows) * len(rows[0]), *data.shape), rows, data.scaling, len(rows[0]))

@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import importlib.metadata
+import inspect
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -78,6 +80,7 @@ class Drawn:
     guidance: float = 1.0
     interval: Interval | None = None
     batch_size: int | None = None
+    labels_asked: str | None = None  # None if they are drawn
 
     def __len__(self) -> int:
         return self.count
@@ -101,12 +104,15 @@ class Drawn:
             "versions": {
                 name: importlib.metadata.version(name) for name in ("diffusion-jax", "jax")
             },
+            "code": _code_checksum(),
             "random_bits": jax.config.values["jax_default_prng_impl"],
         }
 
     @functools.cached_property
     def protocol(self) -> dict[str, Any]:
-        counts = None if self.labels is None else np.bincount(self.labels + 1)[1:].tolist()
+        counts = (
+            None if self.labels is None else np.bincount(self.labels[: self.count] + 1)[1:].tolist()
+        )
         sizes = {"count": self.count, "shape": self.shape, "class_counts": counts}
         return {"source": self.params.spec.source, **sizes, **self._method, "model": self.model}
 
@@ -114,9 +120,7 @@ class Drawn:
         """Those that are kept, and then new ones."""
         first = 0
         while first < self.count and (kept := parts.find(self._key(first))) is not None:
-            if not np.array_equal(kept["label"][: self.count - first], self._labels(first, kept)):
-                break
-            yield kept["sample"][: self.count - first]
+            yield kept[: self.count - first]
             first += len(kept)
         if (start := first) >= self.count:
             return
@@ -134,10 +138,7 @@ class Drawn:
             start,
         ):
             batch = require_finite(batch) if self.scaling else to_pixels(require_finite(batch))
-            part = np.empty(len(batch), [("sample", batch.dtype, self.shape), ("label", np.int32)])
-            part["sample"], part["label"] = batch, self._labels(first, batch)
-            parts.keep(self._key(first), part)
-            yield batch
+            yield parts.keep(self._key(first), batch)
             first += len(batch)
 
     @functools.cached_property
@@ -151,6 +152,7 @@ class Drawn:
             "clip": threshold and {"quantile": threshold.quantile, "limit": str(threshold.limit)},
             "guidance": self.guidance,
             "guidance_interval": self.interval,
+            "labels": self.labels_asked,
             "seed": self.seed,
         }
 
@@ -158,10 +160,13 @@ class Drawn:
         """Not of the count, so that a larger evaluation takes over a smaller one's samples."""
         return f"samples_{key_of(self.model, self._method)}_{first}"
 
-    def _labels(self, first: int, batch: np.ndarray) -> Int[np.ndarray, " batch"]:
-        return (np.full(self.count, -1) if self.labels is None else self.labels)[first:][
-            : len(batch)
-        ]
-
 
 Samples = Stored | Drawn
+
+
+@functools.cache
+def _code_checksum() -> str:
+    """Of all that draws a sample, since a clone is edited while its version stays the same."""
+    root = Path(inspect.getfile(Params)).parent
+    patterns = "*.py", "networks/*.py", "process/*.py", "sampling/*.py", "metrics/bound.py"
+    return key_of(*(path.read_bytes() for part in patterns for path in sorted(root.glob(part))))

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from diffusion_jax.fitting.converged import rmse
+from diffusion_jax.fitting.perceptual import Distance
 from diffusion_jax.fitting.surrogate import Surrogate
 from diffusion_jax.fitting.unknowns import Unknowns, steps_of, unroll
 from diffusion_jax.model import Images, Params, denoiser
@@ -25,6 +25,7 @@ MAX_KEPT_PIXELS = 50_000
 
 def descend(
     params: Params,
+    distance: Distance,
     surrogate: Surrogate,
     unknowns: Unknowns,
     noise: np.ndarray,
@@ -32,7 +33,7 @@ def descend(
     batches: Int[np.ndarray, "iterations batch"],
     on_batch: Callable[[float], None],
 ) -> Unknowns:
-    """Stochastic Gauss–Newton on the mean RMSE. Plain gradients crawl: the terms are much alike."""
+    """Stochastic Gauss–Newton on the mean distance. Plain gradients crawl: the terms are alike."""
     steps, velocity = steps_of(unknowns), np.zeros_like(unknowns)
     lowest, highest = surrogate.half_log_snr[[0, -1]]
     gradients: collections.deque[np.ndarray] = collections.deque(maxlen=REMEMBERED)
@@ -41,7 +42,7 @@ def descend(
 
     for iteration, batch in enumerate(batches):
         new_errors, new_gradients = errors_and_gradients(
-            params, unknowns, noise[batch], goals[batch]
+            params, distance, unknowns, noise[batch], goals[batch]
         )
         gradients.extend(new_gradients)
         errors.extend(new_errors)
@@ -65,7 +66,7 @@ def descend(
 
 
 def errors_and_gradients(
-    params: Params, unknowns: Unknowns, noise: np.ndarray, goals: np.ndarray
+    params: Params, distance: Distance, unknowns: Unknowns, noise: np.ndarray, goals: np.ndarray
 ) -> tuple[Float[np.ndarray, " batch"], Float[np.ndarray, "batch unknowns"]]:
     """Each example gets a copy of the unknowns, so one backward pass gives each its gradient."""
     keep = steps_of(unknowns) * noise[..., 0].size <= MAX_KEPT_PIXELS
@@ -73,7 +74,7 @@ def errors_and_gradients(
 
     def total(copies: Float[Array, "unknowns batch 1 1 1"]) -> tuple[Array, Array]:
         ends = unroll(jnp.unstack(copies), denoise, jnp.asarray(noise))
-        errors = rmse(ends, goals, params.spec.scaling)
+        errors = distance(ends, jnp.asarray(goals))
         return errors.sum(), errors
 
     copies = np.tile(unknowns.astype(np.float32).reshape(-1, 1, 1, 1, 1), (1, len(noise), 1, 1, 1))

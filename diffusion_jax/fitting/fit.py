@@ -12,8 +12,10 @@ from jaxtyping import Float
 from diffusion_jax.errors import InputError, require_count
 from diffusion_jax.fitting.converged import Paths, converged_paths, fine_levels
 from diffusion_jax.fitting.descent import descend
+from diffusion_jax.fitting.perceptual import distance_for
 from diffusion_jax.fitting.surrogate import Surrogate, build_surrogate
-from diffusion_jax.fitting.unknowns import to_sampler
+from diffusion_jax.fitting.unknowns import from_sampler, to_sampler
+from diffusion_jax.metrics.features import FeatureNetwork
 from diffusion_jax.model import Params
 from diffusion_jax.randomness import example_keys, normal_each
 from diffusion_jax.sampling.fitted import MAX_FITTED_STEPS, Fitted
@@ -43,6 +45,7 @@ def fit_sampler(
     *,
     examples: int = EXAMPLES,
     iterations: int = ITERATIONS,
+    features: FeatureNetwork | None = None,
 ) -> Params:
     """The same model, for which `sampler="fitted"` now works at `steps` evaluations.
 
@@ -52,10 +55,13 @@ def fit_sampler(
       steps: from 1 to 20.
       examples: how many converged solutions to aim at. Each costs about 50 evaluations.
       iterations: of descent. Each costs a gradient through the solve for four examples.
+      features: DINOv2, to match the solutions in its features too. Any fit that the model has for
+        `steps` is then the starting point.
     """
     steps = require_count("steps", steps, MAX_FITTED_STEPS)
     iterations = require_count("iterations", iterations, least=0)
-    fitted = fit(params, solve_examples(params, rng, examples), steps, iterations)
+    distance_for(params.spec, features)  # which refuses them before the long part
+    fitted = fit(params, solve_examples(params, rng, examples), steps, iterations, features)
     return Params(params.weights, params.spec.with_fits(digest(params.weights), [fitted]))
 
 
@@ -84,13 +90,23 @@ def fit(
     examples: Examples,
     steps: int,
     iterations: int,
+    features: FeatureNetwork | None = None,
     on_batch: Callable[[float], None] = lambda error: None,
 ) -> Fitted:
     count, shuffler = len(examples.noise), np.random.default_rng(0)
     epochs = [shuffler.permutation(count) for _ in range(1 + iterations * BATCH_SIZE // count)]
     batches = np.concatenate(epochs)[: iterations * BATCH_SIZE].reshape(-1, BATCH_SIZE)
-    start = examples.surrogate.best_solver(steps)
+    earlier = [each for each in params.spec.fits if features and each.depth == steps]
+    schedule, distance = params.spec.schedule, distance_for(params.spec, features)
+    start = from_sampler(earlier[0], schedule) if earlier else examples.surrogate.best_solver(steps)
     unknowns = descend(
-        params, examples.surrogate, start, examples.noise, examples.converged, batches, on_batch
+        params,
+        distance,
+        examples.surrogate,
+        start,
+        examples.noise,
+        examples.converged,
+        batches,
+        on_batch,
     )
-    return to_sampler(unknowns, params.spec.schedule)
+    return to_sampler(unknowns, schedule)

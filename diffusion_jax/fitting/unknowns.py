@@ -45,6 +45,14 @@ def to_sampler(unknowns: Unknowns, schedule: Schedule) -> Fitted:
     return Fitted(tuple(times.tolist()), tuple(weights))
 
 
+def from_sampler(fitted: Fitted, schedule: Schedule) -> Unknowns:
+    rows = [np.ones(1)]
+    for of_x, *of_x0 in fitted.weights:
+        rows.append(of_x * np.append(rows[-1], 0) + np.append(0, of_x0[::-1]))
+    half_log_snr = np.interp(fitted.times, schedule.times, schedule.half_log_snr)
+    return np.concatenate([half_log_snr, *rows[1:]])
+
+
 def _rows(unknowns: Any) -> list[Any]:
     steps = steps_of(unknowns)
     starts = [steps + k * (k + 3) // 2 for k in range(steps)]

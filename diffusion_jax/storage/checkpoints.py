@@ -23,7 +23,7 @@ from diffusion_jax.spec import Spec
 from diffusion_jax.storage import checkpoint_folders
 from diffusion_jax.storage.records import require_version
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Trees = Mapping[str, Any]  # named pytrees of host arrays; each can be restored alone
 

@@ -14,7 +14,7 @@ from diffusion_jax.storage.sources import Source
 from diffusion_jax.storage.tensors import checked, read_tensors, write_tensors
 from diffusion_jax.weights import digest, named
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RECORD, WEIGHTS = "model.json", "model.safetensors"
 
 

@@ -28,6 +28,7 @@ INCEPTION_URL = (
 INCEPTION_SHA256 = "6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2"
 BATCH_NORM, BATCH_NORM_EPSILON = ("weight", "bias", "running_mean", "running_var"), 1e-3
 DEFAULT_DINOV2, PUBLISHED_DINOV2 = "facebook/dinov2-small", "facebook/dinov2-large"
+PUBLISHED_SIZE = 1024, 24  # ViT-L's width and depth
 DINOV2_LAYERS = {
     **{name: f"attention.attention.{name}" for name in ("query", "key", "value")},
     **{"out": "attention.output.dense", "fc1": "mlp.fc1", "fc2": "mlp.fc2"},
@@ -112,7 +113,9 @@ def _read_dinov2(name: str | os.PathLike[str]) -> FeatureNetwork:
         gains = {k: theirs[f"{block}.layer_scale{i}.lambda1"] for k, i in (("out", 1), ("fc2", 2))}
         for ours, their_name in (DINOV2_LAYERS | {"norm1": "norm1", "norm2": "norm2"}).items():
             weights |= layer(f"layer{n}.{ours}", f"{block}.{their_name}", gains.get(ours, 1.0))
-    return FeatureNetwork(module, _tree(weights), str(name), standard=name == PUBLISHED_DINOV2)
+    return FeatureNetwork(
+        module, _tree(weights), str(name), standard=(module.width, module.depth) == PUBLISHED_SIZE
+    )
 
 
 def _dinov2_described(path: Path) -> tuple[DINOv2, int]:

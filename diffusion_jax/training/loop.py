@@ -83,7 +83,7 @@ def take_steps(
             if last or stop_signal or save_due:
                 monitor.catch_up()
                 # A save waits for a good step, so that a run which diverges resumes from before.
-                if last or stop_signal or not state.skipped_in_a_row:
+                if last or stop_signal or scoring or not state.skipped_in_a_row:
                     with monitor.waiting("save_wait"):
                         saver.save(step, state)
                     save_due = False
@@ -95,7 +95,7 @@ def take_steps(
                     write_preview(mesh, config, state.ema, picture := preview_place(outputs, step))
                     logs.write_picture(step, picture.local)
                 saver.later(picture.publish)
-            if scoring and not state.skipped_in_a_row:
+            if scoring:
                 score(step)
 
 

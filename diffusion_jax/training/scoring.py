@@ -41,6 +41,10 @@ class Scorer:
             settings.metrics, self._samples, reference, test, networks, config.data.flip
         )
 
+    @property
+    def networks(self) -> str:
+        return " ".join(network.fingerprint for network in self._job.networks.values())
+
     def score(
         self, outputs: Place, step: int, params: Params, between_pieces: Callable[[], None]
     ) -> Figures:
@@ -49,10 +53,17 @@ class Scorer:
         )
         folder = outputs / "eval"
         parts = folder / "unfinished"  # not --mode=eval's, which stay
-        results = Measurer(self._mesh, job, Parts(parts), between_pieces).results()
-        if hosts.is_leader():
-            report.write_report(folder, f"step_{step:07}", job, results, step)
-            parts.remove()
+        results = None
+        try:
+            # Every host has the same samples, so all or none find NaN in them.
+            results = Measurer(self._mesh, job, Parts(parts), between_pieces).results()
+            if hosts.is_leader():
+                report.write_report(folder, f"step_{step:07}", job, results, step)
+                parts.remove()
+        except (InputError, OSError) as error:
+            say(f"Training goes on, though scoring step {step:,} or storing it failed: {error}")
+        if results is None:
+            return {}
         say(
             "\n".join(
                 [f"Step {step:,}, {len(job.samples):,} samples:", *report.table(results.figures)]

@@ -51,6 +51,8 @@ def train(fields: Fields, workdir: Place) -> Place:
             scorer = (
                 Scorer(mesh, state.config, state.ema, data) if state.config.eval.every else None
             )
+        if scorer:
+            hosts.require_same("feature networks", scorer.networks, "give each the same weights")
         write_config(outputs, state.config)
         _describe(mesh, outputs, state, data, training, held)
         take_steps(mesh, outputs, state, training, held, digest_of(data), scorer)

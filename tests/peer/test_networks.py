@@ -8,6 +8,7 @@ from diffusers import DDIMScheduler, DDPMPipeline, DDPMScheduler, UNet2DModel
 from helpers import normal
 
 import diffusion_jax as dj
+from diffusion_jax.process.likelihood import log_excess
 from diffusion_jax.sampling.recording import Recording
 
 KEY, PUBLISHED = jax.random.key(0), "google/ddpm-cifar10-32"
@@ -107,8 +108,12 @@ def test_the_published_256_architecture(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "dtype"),
-    [({}, torch.float32), (PAPER | {"in_channels": 1, "out_channels": 1}, torch.bfloat16)],
-    ids=["diffusers' defaults", "the paper's, grey, from a bfloat16 pickle"],
+    [
+        ({}, torch.float32),
+        (PAPER | {"in_channels": 1, "out_channels": 1}, torch.bfloat16),
+        ({"resnet_time_scale_shift": "scale_shift"}, torch.float32),
+    ],
+    ids=["diffusers' defaults", "the paper's, grey, from a bfloat16 pickle", "scale and shift"],
 )
 def test_a_network_comes_in_and_goes_out(tmp_path, options, dtype):
     unet = random_unet(**SMALL, **options).to(dtype)
@@ -121,3 +126,24 @@ def test_a_network_comes_in_and_goes_out(tmp_path, options, dtype):
     assert_same_output(params, pipeline.unet, [0, 999])
     images = pipeline(num_inference_steps=3, output_type="np").images
     assert images.shape == (1, *params.spec.shape) and np.isfinite(images).all()
+
+
+def test_a_learned_variance_and_zero_terminal_snr_go_in_and_out(tmp_path):
+    options = {"prediction_type": "v_prediction", "rescale_betas_zero_snr": True}
+    scheduler = DDPMScheduler(variance_type="learned_range", clip_sample=False, **options)
+    DDPMPipeline(random_unet(**SMALL, out_channels=6), scheduler).save_pretrained(tmp_path / "in")
+    params = dj.load(tmp_path / "in")
+    np.testing.assert_allclose(
+        params.spec.schedule.alphas_cumprod, scheduler.alphas_cumprod, atol=1e-6
+    )
+    dj.export(params, tmp_path / "out", format="diffusers")
+    pipeline, x, t = DDPMPipeline.from_pretrained(tmp_path / "out"), normal(0, 2, 8, 12, 3), 20
+    with torch.no_grad():
+        output = pipeline.unet(to_torch(x), t).sample
+    variance = pipeline.scheduler._get_variance(t, predicted_variance=output[:, 3:]).exp()
+    schedule = params.spec.schedule
+    x0, mix = dj.denoiser(params, with_variance=True)(x, schedule.level(t, x))
+    theirs = pipeline.scheduler.step(output, t, to_torch(x)).pred_original_sample
+    np.testing.assert_allclose(x0, to_numpy(theirs), atol=1e-4)
+    ours = schedule.tables.beta_tilde[t] * np.exp(log_excess(schedule, t, mix, x))
+    np.testing.assert_allclose(ours, to_numpy(variance), rtol=1e-3)

@@ -1,0 +1,45 @@
+"""Plots the runs so far, and prints them: python -m benchmarks.recipes.curves [FOLDER] [PNG]"""
+
+import collections
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+LABELS = {"diffusers": "diffusers' recipe", "paper": "the paper's loss, Adam", "fast": "fast"}
+
+
+def draw(axes: Axes, folder: Path) -> None:
+    records = [json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))]
+    for colour, (recipe, label) in enumerate(LABELS.items()):
+        by_budget = collections.defaultdict(list)  # a point for each seed
+        for record in records:
+            for point in record["points"] * (record["recipe"] == recipe and not record["changes"]):
+                by_budget[point["budget"]].append((point["seconds"], point["dinov2"]))
+        groups = [np.array(by_budget[budget]) for budget in sorted(by_budget)]
+        axes.plot(*np.transpose([g.mean(0) for g in groups]), f"C{colour}", label=label)
+        for group in groups:
+            axes.plot(*group.T, f"C{colour}.")
+            print(folder.name, recipe, *(f"{s:.0f} s: {d:.0f}" for s, d in group), sep="  ")
+    floor = np.mean([r["points"][0]["dinov2"] for r in records if r["recipe"] == "real"])
+    axes.axhline(floor, color="grey", linestyle=":", label=f"real images: {floor:.0f}")
+    axes.set(title=folder.name, xscale="log", xlabel="seconds of training", ylim=0)
+    axes.set(ylabel="Fréchet distance, DINOv2")
+    axes.legend()
+
+
+def main(output: str = "runs/recipes", picture: str = "recipes.png") -> None:
+    folders = sorted(Path(output).iterdir())
+    figure = Figure(figsize=(4.5 * len(folders), 3.6), layout="constrained")
+    for axes, folder in zip(
+        figure.subplots(1, len(folders), squeeze=False)[0], folders, strict=True
+    ):
+        draw(axes, folder)
+    figure.savefig(picture)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
