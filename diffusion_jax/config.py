@@ -155,7 +155,8 @@ OPEN: dict[str, type] = {
     **dict.fromkeys(("data.channels", "data.held_out", "network.channels", "network.groups"), int),
     **dict.fromkeys(("network.multipliers", "network.attention_levels"), tuple),
     **dict.fromkeys(("diffusion.schedule", "diffusion.prediction"), str),
-    **dict.fromkeys(("train.loss", "train.timesteps", "train.optimizer"), str),
+    **dict.fromkeys(("train.loss", "train.timesteps"), str),
+    **dict.fromkeys(("train.optimizer", "train.rate_schedule"), str),
     **dict.fromkeys(("network.dropout", "train.learning_rate", "train.ema_decay"), float),
     **dict.fromkeys(("train.batch_size", "train.warmup_steps", "train.held_out_every"), int),
     **dict.fromkeys(("train.preview_every", "train.checkpoint_every"), int),
@@ -195,8 +196,12 @@ def fields_of(config: ConfigDict) -> Fields:
         "network.groups": 1,
         "network.attention_levels": (),
         "network.multipliers": (1,) * 12,
+        "diffusion.schedule": "cosine",
+        "diffusion.prediction": "v",
+        "train.loss": "v",
+        "train.optimizer": "muon",
     }
-    checked = flat_fields(parse_fields(stand_ins | {"diffusion.schedule": "cosine"} | given))
+    checked = flat_fields(parse_fields(stand_ins | given))
     return fields | {name: checked[name] for name in given}
 
 

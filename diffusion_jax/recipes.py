@@ -18,8 +18,12 @@ FOR_IMAGES = {
     "network.dropout": 0.1,
     "diffusion.schedule": "linear",
 }
-FROM_SCRATCH = {"train.optimizer": "muon", "train.learning_rate": 2e-3}
-FINE_TUNING = {"train.optimizer": "adam", "train.learning_rate": 1e-4}
+FINE_TUNING = {
+    "train.optimizer": "adam",
+    "train.learning_rate": 1e-4,
+    "train.rate_schedule": "constant",  # so that it can stop wherever the held-out loss turns up
+}
+MAX_RATE = 1.4e-2
 
 MAX_CLASSES_FOUND = 1000  # more subfolders than this are taken to be only filing
 LOWEST_LEVEL_PIXELS, MAX_ATTENDED_PIXELS = 8 * 8, 16 * 16
@@ -114,12 +118,26 @@ def _network_details(fields: Fields) -> Fields:
 
 def _training(fields: Fields) -> Fields:
     steps, predicts_v = fields["train.steps"], fields["diffusion.prediction"] == "v"
-    focused = predicts_v and fields["diffusion.schedule"] != "cosine"
-    return (FINE_TUNING if fields["train.init_from"] else FROM_SCRATCH) | {
+    # These end far beyond the noise levels that log_snr_normal draws.
+    ends_in_noise = (
+        fields["diffusion.schedule"] == "cosine" or fields["diffusion.zero_terminal_snr"]
+    )
+    focused = predicts_v and not ends_in_noise
+    return (FINE_TUNING if fields["train.init_from"] else _from_scratch(fields)) | {
         "train.loss": "v" if predicts_v else "simple",
         "train.timesteps": "log_snr_normal" if focused else "uniform",
         "train.batch_size": int(np.clip(2 ** round(19 - math.log2(_pixels(fields, 0))), 16, 64)),
         "train.warmup_steps": min(steps // 20, 1000),
+    }
+
+
+def _from_scratch(fields: Fields) -> Fields:
+    """The rate passes through the best that was measured, for 1,500 steps of 32 channels."""
+    rate = min(MAX_RATE, 3 / math.sqrt(fields["train.steps"] * fields["network.channels"]))
+    return {
+        "train.optimizer": "muon",
+        "train.learning_rate": float(f"{rate:.1e}"),
+        "train.rate_schedule": "linear",
     }
 
 

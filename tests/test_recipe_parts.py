@@ -1,4 +1,4 @@
-"""Loss weights, zero terminal SNR, learned variances, guidance intervals, rates and the EMA."""
+"""Loss weights, zero terminal SNR, learned variances, guidance intervals, rates, EMAs, patches."""
 
 import dataclasses
 import functools
@@ -11,11 +11,16 @@ import pytest
 import scipy.optimize
 from exact import mixture_denoiser
 from helpers import flat, normal, pixels, relative_error, tiny_config, with_random_weights
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import diffusion_jax as dj
-from diffusion_jax.config import Train
+from diffusion_jax.cli.config_files import load_config
+from diffusion_jax.config import Train, flat_fields
+from diffusion_jax.networks.blocks import from_patches, to_patches
 from diffusion_jax.process import losses
 from diffusion_jax.process.targets import Prediction, to_noise
+from diffusion_jax.recipes import read_config
 from diffusion_jax.sampling.grids import on_grid
 from diffusion_jax.spec import Diffusion
 from diffusion_jax.training.optimizers import build_optimizer, ema_rate, learning_rate
@@ -176,3 +181,33 @@ def test_each_optimiser_decays_its_weights(name):
     np.testing.assert_allclose(flat(updates), -0.05 * flat(weights), rtol=1e-5)
     with pytest.raises(dj.InputError, match="adamw"):
         Train(weight_decay=0.5)
+
+
+@settings(max_examples=10)
+@given(height=st.integers(1, 9), width=st.integers(1, 9), side=st.integers(1, 4))
+def test_a_patch_holds_its_square_of_pixels_at_any_size(height, width, side):
+    x = normal(0, 2, height, width, 3)
+    patches = np.asarray(to_patches(x, side))
+    for row, column in np.ndindex(height, width):
+        square = patches[:, row // side, column // side].reshape(2, side, side, 3)
+        np.testing.assert_array_equal(square[:, row % side, column % side], x[:, row, column])
+    np.testing.assert_array_equal(from_patches(patches, side, height, width), x)
+
+
+def test_the_fast_configs_keep_the_papers_network_and_differ_only_in_classes():
+    paper, fast, classes = (
+        read_config(load_config(f"cifar10{end}", [])) for end in ("", "_fast", "_classes")
+    )
+    assert fast.network == paper.network and fast.train.batch_size == paper.train.batch_size
+    recipe = fast.train.loss, fast.train.optimizer, fast.train.rate_schedule
+    assert recipe == ("v", "muon", "linear") and fast.train.learning_rate == 5.9e-4
+    differing = flat_fields(fast).items() ^ flat_fields(classes).items()
+    assert {name for name, _ in differing} == {"data.classes", "train.preview_samples"}
+
+
+def test_open_fields_suit_the_options_that_depend_on_them():
+    config = dj.open_config()
+    config.data.image_size, config.data.channels = 32, 3
+    config.diffusion.zero_terminal_snr, config.train.weight_decay = True, 0.01
+    train = read_config(config).train
+    assert (train.loss, train.timesteps, train.optimizer) == ("v", "uniform", "muon")

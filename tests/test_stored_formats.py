@@ -18,6 +18,7 @@ from diffusion_jax.training.resuming import newest_readable
 VERSION_1 = ROOT / "tests/stored/version_1"
 EXPORT_1 = ROOT / "tests/stored/export_version_1"
 VERSION_2 = ROOT / "tests/stored/version_2"
+VERSION_3 = ROOT / "tests/stored/version_3"
 VERSION_2_FLAGS = ["--config.data.label_key=y", "--config.network.blocks=1"]
 
 
@@ -58,7 +59,18 @@ def test_version_2_holds_all_that_a_resume_needs():
     state = newest_readable(
         Place(VERSION_2), fields_of(load_config("arrays", VERSION_2_FLAGS))
     ).state
+    assert (state.config.train.rate_schedule, state.config.train.learning_rate) == (
+        "constant",
+        2e-3,
+    )
     assert (
         state.step == 10
         and optax.tree.get(state.opt_state, "mu").weights["classes"]["embedding"].any()
     )
+
+
+@pytest.mark.parametrize("name", ["version_3", "export_version_3"])
+def test_version_3_keeps_its_patches_scales_and_variances(name):
+    params, x = dj.load(ROOT / "tests/stored" / name), np.linspace(-2, 2, 50).reshape(2, 5, 5, 1)
+    drawn = dj.sample(params, jax.random.key(0), noise=x, sampler="ancestral", steps=5)
+    np.testing.assert_allclose(drawn, np.load(VERSION_3 / "samples.npy"), atol=1e-4)

@@ -55,7 +55,7 @@ def train(run: Run, data: dj.Dataset, folder: Path) -> tuple[float, list[Snapsho
             done += 1
         ema.copy_to((averaged := copy.deepcopy(unet)).parameters())
         kept.append((elapsed, done, averaged))
-    return 0.0, [Snapshot(*when, _as_ours(averaged, scheduler)) for *when, averaged in kept]  # type: ignore[call-arg]
+    return 0.0, [Snapshot(at, steps, _as_ours(unet, scheduler)) for at, steps, unet in kept]
 
 
 def _as_ours(unet: torch.nn.Module, scheduler: DDPMScheduler) -> dj.Params:

@@ -20,15 +20,22 @@ SMALL: Fields = {
     "train.batch_size": 32,
 }
 PAPER: Fields = {"train.learning_rate": 3e-3, "train.warmup_steps": 50}
-START: Fields = PAPER | {
+FAST: Fields = {
+    "network.patch": 2,  # a quarter of the positions pays for twice the width
+    "network.channels": 32,
+    "network.multipliers": (1, 2),
     "diffusion.prediction": "v",
     "train.loss": "v",
     "train.timesteps": "log_snr_normal",
+    "train.half_log_snr": (0.0, 1.1),
     "train.optimizer": "muon",
-    "train.learning_rate": 8e-3,
+    "train.betas": (0.8, 0.95),
+    "train.learning_rate": 1.4e-2,
     "train.rate_schedule": "linear",
+    "train.warmup_steps": 30,
+    "train.ema_power": 8.0,
 }
-RECIPES = {"diffusers": {}, "paper": PAPER, "fast": START}
+RECIPES = {"diffusers": {}, "paper": PAPER, "fast": FAST}
 
 
 @dataclasses.dataclass(frozen=True)
