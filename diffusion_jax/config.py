@@ -130,10 +130,12 @@ class Config:
                 f"this schedule never reaches noise: its last ᾱ is above {MAX_FINAL_ALPHA_BAR}; "
                 "raise diffusion.beta_end or diffusion.steps, or use the cosine schedule"
             )
-        if self.diffusion.zero_terminal_snr and self.train.loss in ("simple", "min_snr"):
+        loss, timesteps = self.train.loss, self.train.timesteps
+        skips_pure_noise = loss not in ("v", "edm") or timesteps == "log_snr_normal"
+        if self.diffusion.zero_terminal_snr and skips_pure_noise:
             raise InputError(
-                f"the {self.train.loss} loss gives no weight to a step with no signal, so with "
-                "zero terminal SNR the first step of sampling is not trained; set train.loss to v"
+                f"the {loss} loss at {timesteps} timesteps never trains the step with no signal, "
+                "where zero terminal SNR starts; set train.loss to v and train.timesteps to uniform"
             )
         steps = self.sampling.steps
         if steps is not None and not 1 <= steps <= self.diffusion.steps:
@@ -165,8 +167,7 @@ OPEN_BY_DEFAULT = ("data.flip", "data.held_out", "sampling.clip", "train.held_ou
 MAY_BE_NONE: dict[str, type] = {
     **dict.fromkeys(("data.channel_axis", "sampling.steps", "network.head_channels"), object),
     **dict.fromkeys(("train.microbatch_size", "eval.num_reference"), object),
-    "train.betas": tuple,
-    "train.ema_power": float,
+    **dict.fromkeys(("train.betas", "train.ema_power"), object),
     "sampling.grid": str,
 }
 

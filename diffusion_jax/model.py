@@ -26,7 +26,7 @@ from diffusion_jax.labels import (
 from diffusion_jax.networks.unet import UNet
 from diffusion_jax.process import losses
 from diffusion_jax.process.gaussians import q_sample
-from diffusion_jax.process.schedules import Level, Timestep
+from diffusion_jax.process.schedules import LEAST_USEFUL_ALPHA_BAR, Level, Timestep
 from diffusion_jax.process.targets import Prediction, to_noise, to_x0
 from diffusion_jax.randomness import Keys, example_keys, normal_each, split_each
 from diffusion_jax.sampling import loop
@@ -39,7 +39,6 @@ Images = Float[Array, "batch height width channels"]
 GivenImages = Shaped[Array | np.ndarray, "batch height width channels"]
 
 DEFAULT_NUM_SAMPLES = 16
-LEAST_USEFUL_ALPHA_BAR = 1e-5  # the linear schedule ends at 4e-5, and the cosine at 2e-9
 
 
 @jax.tree_util.register_dataclass

@@ -136,6 +136,7 @@ def test_the_folders_of_a_diffusers_training_run(params, theirs, caplog):
         (UNET, "out_channels", 6),
         (UNET, "resnet_time_scale_shift", "ada_group"),
         (UNET, "sample_size", None),
+        (SCHEDULER, "rescale_betas_zero_snr", True),
         (UNET, "time_embedding_dim", 48),
         (UNET, "time_embedding_type", "fourier"),
         (UNET, "from_the_future", 3),

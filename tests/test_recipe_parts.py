@@ -77,8 +77,11 @@ def test_zero_terminal_snr_leaves_no_signal_and_is_refused_where_it_cannot_train
     assert sum(t > 990 for t in on_grid(ZERO, "log_snr", 20).times) < 6
     with pytest.raises(dj.InputError, match="prediction to v or x0"):
         dj.init(tiny_config(diffusion__zero_terminal_snr=True), KEY)
-    with pytest.raises(dj.InputError, match="loss to v"):
-        dj.init(tiny_config(diffusion__zero_terminal_snr=True, diffusion__prediction="v"), KEY)
+    for loss, timesteps in (("simple", "uniform"), ("kl", "uniform"), ("v", "log_snr_normal")):
+        config = tiny_config(diffusion__zero_terminal_snr=True, diffusion__prediction="v")
+        config.train.loss, config.train.timesteps = loss, timesteps
+        with pytest.raises(dj.InputError, match="loss to v"):
+            read_config(config)
 
 
 @pytest.mark.parametrize("sampler", ["ancestral", "ddim", "dpm_solver", "unipc"])
@@ -132,6 +135,7 @@ def test_a_learned_variance_is_trained_apart_from_the_mean_and_used(tmp_path):
     drawn = dj.sample(params, KEY, 2)
     assert relative_error(drawn, dj.sample(plain, KEY, 2)) > 0.01
     np.testing.assert_allclose(dj.progressive(params, KEY, 2)[:, -1], drawn, atol=1e-4)
+    assert relative_error(*(dj.sample(p, KEY, 2, steps=1) for p in (params, plain))) < 1e-3
     with pytest.raises(dj.InputError, match="learned_variance"):
         dj.sample(plain, KEY, sampler=dj.Ancestral("learned"))
 
@@ -207,7 +211,32 @@ def test_the_fast_configs_keep_the_papers_network_and_differ_only_in_classes():
 
 def test_open_fields_suit_the_options_that_depend_on_them():
     config = dj.open_config()
-    config.data.image_size, config.data.channels = 32, 3
+    config.data.image_size, config.data.channels, config.network.patch = 256, 3, 8
+    config.diffusion.prediction = "x0"
     config.diffusion.zero_terminal_snr, config.train.weight_decay = True, 0.01
-    train = read_config(config).train
+    settled = read_config(config)
+    train, network = settled.train, settled.network
     assert (train.loss, train.timesteps, train.optimizer) == ("v", "uniform", "muon")
+    assert (network.channels, network.multipliers, train.batch_size) == (384, (1, 2, 2), 16)
+    config.train.optimizer = "lion"
+    assert read_config(config).train.learning_rate < train.learning_rate / 10
+
+
+def test_the_variances_gradient_is_finite_however_far_off_the_mean_is():
+    x0, schedule = np.zeros(4, np.float32), dj.cosine_schedule(4000)
+
+    def loss(mix):
+        return losses.variance_loss(schedule, x0, 3999, Prediction(x0 + 1e5, mix), True)
+
+    assert np.isfinite(jax.grad(loss)(0.5))
+
+
+def test_a_likelihood_does_not_magnify_errors_where_there_is_no_signal_and_keeps_the_variance():
+    exact = mixture_denoiser([1.0], [0.0], 0.5)
+
+    def imperfect(x, level):
+        return Prediction(exact(x, level) + 1e-3 * x, jnp.zeros_like(x))
+
+    steered = dj.guided(imperfect, lambda x0, level: -((x0 - 0.5) ** 2))
+    drawn = dj.solve(steered, ZERO, KEY, normal(0, 500), sampler=dj.Ancestral("learned"), steps=10)
+    assert np.abs(drawn).max() < 3 and 0.1 < drawn.mean() < 0.5

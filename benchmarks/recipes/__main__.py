@@ -42,7 +42,8 @@ def main() -> None:
     run = Run(
         flags.data, flags.recipe, changes, flags.seconds, flags.seed, flags.snapshots, flags.full
     )
-    (folder := flags.output / run.data.name).mkdir(parents=True, exist_ok=True)
+    folder = flags.output / (run.data.name + "_full" * run.full_size)
+    folder.mkdir(parents=True, exist_ok=True)
     data = dj.open_dataset(run.data / "train")
     features = {"classifier": judges.classifier(data, folder)[:-1], "dinov2": judges.dinov2()}
 

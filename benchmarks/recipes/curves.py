@@ -16,16 +16,22 @@ def draw(axes: Axes, folder: Path) -> None:
     records = [json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))]
     for colour, (recipe, label) in enumerate(LABELS.items()):
         by_budget = collections.defaultdict(list)  # a point for each seed
-        for record in records:
-            for point in record["points"] * (record["recipe"] == recipe and not record["changes"]):
+        runs = [r["points"] for r in records if r["recipe"] == recipe and not r["changes"]]
+        if not runs:
+            continue
+        # A shorter run's rate has fallen where a longer one's has not, so they share no curve.
+        longest = max(points[-1]["budget"] for points in runs)
+        for points in runs:
+            for point in points * (points[-1]["budget"] == longest):
                 by_budget[point["budget"]].append((point["seconds"], point["dinov2"]))
         groups = [np.array(by_budget[budget]) for budget in sorted(by_budget)]
         axes.plot(*np.transpose([g.mean(0) for g in groups]), f"C{colour}", label=label)
         for group in groups:
             axes.plot(*group.T, f"C{colour}.")
             print(folder.name, recipe, *(f"{s:.0f} s: {d:.0f}" for s, d in group), sep="  ")
-    floor = np.mean([r["points"][0]["dinov2"] for r in records if r["recipe"] == "real"])
-    axes.axhline(floor, color="grey", linestyle=":", label=f"real images: {floor:.0f}")
+    if floors := [r["points"][0]["dinov2"] for r in records if r["recipe"] == "real"]:
+        floor = np.mean(floors)
+        axes.axhline(floor, color="grey", linestyle=":", label=f"real images: {floor:.0f}")
     axes.set(title=folder.name, xscale="log", xlabel="seconds of training", ylim=0)
     axes.set(ylabel="Fréchet distance, DINOv2")
     axes.legend()

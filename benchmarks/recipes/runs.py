@@ -51,8 +51,7 @@ class Run:
     @property
     def name(self) -> str:
         changes = [f"{field.partition('.')[2]}={value}" for field, value in self.changes.items()]
-        size = ["full"] * self.full_size
-        return ",".join([self.recipe, *size, *changes, f"{self.seconds:g}s", f"seed{self.seed}"])
+        return ",".join([self.recipe, *changes, f"{self.seconds:g}s", f"seed{self.seed}"])
 
     @property
     def moments(self) -> list[float]:

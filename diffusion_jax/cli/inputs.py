@@ -46,6 +46,8 @@ def labels_of(
 def guidance_of(
     spec: Spec, flags: argparse.Namespace, labels: Int[np.ndarray, " count"] | None
 ) -> tuple[float, Interval | None]:
+    if flags.guidance_interval and flags.guidance is None:
+        raise InputError("--guidance_interval needs --guidance")
     guidance = 1.0 if flags.guidance is None else flags.guidance
     steering = steering_of(spec, labels, guidance, flags.guidance_interval)
     return guidance, steering.interval if steering else None

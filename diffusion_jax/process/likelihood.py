@@ -50,8 +50,10 @@ def bound_term(
     if not pixels:  # other values have no bins
         return kl
     least = at(positive_variances(schedule, "beta_tilde"), t, x0)
-    decoded = decoder_term(x0, x0_hat, least * jnp.exp(log_excess(schedule, t, variance, x0)))
-    return jnp.where(at(np.arange(schedule.num_steps, dtype=float), t, x0) == 0, decoded, kl)
+    decoding = at(np.arange(schedule.num_steps, dtype=float), t, x0) == 0
+    mean = jnp.where(decoding, x0_hat, x0)  # elsewhere a far x̂_0 would make the gradient NaN
+    decoded = decoder_term(x0, mean, least * jnp.exp(log_excess(schedule, t, variance, x0)))
+    return jnp.where(decoding, decoded, kl)
 
 
 def log_excess(schedule: Schedule, t: Timestep, variance: Variance | Batch, like: Batch) -> Batch:

@@ -22,6 +22,7 @@ Timestep = Int[ArrayLike, "*batch"]  # a scalar, or one per example
 Batch = Float[Array, "batch *shape"]
 
 MAX_STEPS = 100_000
+LEAST_USEFUL_ALPHA_BAR = 1e-5  # the linear schedule ends at 4e-5, and the cosine at 2e-9
 
 
 class Tables(NamedTuple):

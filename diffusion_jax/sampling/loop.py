@@ -87,7 +87,8 @@ def advance(
         z = normal_each(fold_each(now.keys, t + 1), now.x.shape[1:])
         if isinstance(x0, Prediction):
             x0, mix = x0
-            z *= jnp.exp(log_excess(schedule, t, mix, z) / 2) if sampler.needs_variance else 1
+            if sampler.needs_variance and schedule.num_steps > 1:  # the last step adds no noise
+                z *= jnp.exp(log_excess(schedule, t, mix, z) / 2)
         elif sampler.needs_variance:
             raise InputError(
                 "this sampler needs a model with diffusion.learned_variance, "

@@ -23,7 +23,7 @@ class Option:
 
     field: str  # in the spec, with its section
     default: Any  # diffusers'
-    values: Options | None = None  # theirs to ours, where they have other names
+    values: Mapping[Any, Any] | None = None  # theirs to ours, where they have other names
 
 
 UNET_OPTIONS = {
@@ -53,9 +53,12 @@ SCHEDULER_OPTIONS = {
     "variance_type": Option(
         "sampling.variance",
         "fixed_small",
-        {"fixed_small": "beta_tilde", "fixed_small_log": "beta_tilde", "fixed_large": "beta"},
+        {"fixed_small": "beta_tilde", "fixed_large": "beta"}
+        | dict.fromkeys(("learned_range", "fixed_small_log"), "beta_tilde"),
     ),
-    "rescale_betas_zero_snr": Option("diffusion.zero_terminal_snr", False),
+    "rescale_betas_zero_snr": Option(
+        "diffusion.zero_terminal_snr", False, {False: False, True: True}
+    ),
     "dynamic_thresholding_ratio": Option("sampling.threshold_quantile", 0.995),
 }
 
@@ -112,11 +115,8 @@ def to_spec(unet: Options, scheduler: Options) -> Spec:
         raise InputError("its config.json has no sample_size; set it there to the images' side")
     sampling = {"sampler": "unipc", "steps": DEFAULT_STEPS}
     fields: dict[str, Any] = {"network": {}, "diffusion": {}, "sampling": sampling}
-    if scheduler.get("variance_type") == "learned_range":
-        fields["diffusion"]["learned_variance"], scheduler = (
-            True,
-            {**scheduler, "variance_type": None},
-        )
+    learns_variance = scheduler.get("variance_type") == "learned_range"
+    fields["diffusion"]["learned_variance"] = learns_variance
     for config, options in ((unet, UNET_OPTIONS), (scheduler, SCHEDULER_OPTIONS)):
         for name, option in options.items():
             value = config.get(name, option.default)
@@ -124,6 +124,12 @@ def to_spec(unet: Options, scheduler: Options) -> Spec:
                 value = option.values[_require(name, value or option.default, option.values)]
             section, field = option.field.split(".")
             fields[section][field] = value
+
+    if fields["diffusion"]["zero_terminal_snr"] and fields["diffusion"]["prediction"] == "eps":
+        raise InputError(
+            "rescale_betas_zero_snr cannot be sampled with a prediction_type of epsilon; "
+            "if the model was trained without it, set it to false"
+        )
 
     dynamic = scheduler.get("thresholding", False)
     fields["sampling"] |= {
@@ -135,6 +141,10 @@ def to_spec(unet: Options, scheduler: Options) -> Spec:
 
     layout = parse(_Layout, {k: unet.get(k, v) for k, v in UNET_LAYOUT.items()}, "UNet2DModel")
     widths, size = layout.block_out_channels, layout.sample_size
+    if layout.out_channels == 2 * layout.in_channels and not learns_variance:
+        raise InputError(
+            "out_channels is twice in_channels, but variance_type is not learned_range"
+        )
     fields["shape"] = (*((size, size) if isinstance(size, int) else size), layout.in_channels)
     fields["network"] |= {
         "channels": widths[0],
@@ -156,7 +166,7 @@ def to_spec(unet: Options, scheduler: Options) -> Spec:
         raise InputError(re.sub(r"^\S+ ", lambda m: theirs.get(m[0], m[0]), str(error))) from None
     for name, ours in _layout_of(spec).items():
         if name != "sample_size":
-            _require(name, unet.get(name, UNET_LAYOUT[name]), [ours])
+            _require(name, unet.get(name, UNET_LAYOUT.get(name)), [ours])
     return spec
 
 
@@ -213,6 +223,8 @@ def _layout_of(spec: Spec) -> dict[str, Any]:
         "block_out_channels": list(network.widths),
         "down_block_types": [f"{kind}DownBlock2D" for kind in kinds],
         "up_block_types": [f"{kind}UpBlock2D" for kind in reversed(kinds)],
+        # Without this, scale_shift takes the norm from the middle's attention in diffusers.
+        **({"attn_norm_num_groups": network.groups} if network.scale_shift else {}),
     }
 
 

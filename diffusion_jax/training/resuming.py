@@ -60,7 +60,7 @@ def _read(checkpoint: Place, fields: Fields, damaged: list[Place]) -> Stored:
     record = checkpoints.read_record(checkpoint)
     old = parse(Config, record["config"], "stored config")
     before, spec = flat_fields(old), parse(Spec, record["spec"], "spec")
-    followed = {name for name, value in by_length(old.train.steps).items() if value == before[name]}
+    followed = {name for name, value in by_length(before).items() if value == before[name]}
     fields = filled(fields, {name: before[name] for name in OPEN.keys() - followed})
     fields |= model_fields(old) if old.train.init_from else {}
     config = settle(fields, None, images=spec.scaling is None)

@@ -111,7 +111,7 @@ def test_the_published_256_architecture(tmp_path):
     [
         ({}, torch.float32),
         (PAPER | {"in_channels": 1, "out_channels": 1}, torch.bfloat16),
-        ({"resnet_time_scale_shift": "scale_shift"}, torch.float32),
+        ({"resnet_time_scale_shift": "scale_shift", "attn_norm_num_groups": 4}, torch.float32),
     ],
     ids=["diffusers' defaults", "the paper's, grey, from a bfloat16 pickle", "scale and shift"],
 )
