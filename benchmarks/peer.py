@@ -1,7 +1,6 @@
 """diffusers' side: the same network and the same work, at the best settings we know."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 from diffusers import DDPMScheduler, UNet2DModel
@@ -20,21 +19,9 @@ def build_unet(config: Config) -> UNet2DModel:
     return UNet2DModel.from_config(unet)
 
 
-def without_patches(config_name: str) -> Config:
-    """diffusers has no patches, so it is given the same work as smaller images of more channels."""
-    config = read_config(load_config(config_name, []))
-    (height, width, channels), side = config.data.shape, config.network.patch
-    size = height // side, width // side
-    return replace(
-        config,
-        data=replace(config.data, image_size=size, channels=channels * side**2),
-        network=replace(config.network, patch=1),
-    )
-
-
 def forward_flops(config_name: str) -> int:
     """Of one image's convolutions and matrix products, as torch counts them."""
-    config = without_patches(config_name)
+    config = read_config(load_config(config_name, []))
     height, width, channels = config.data.shape
     with torch.device("meta"), FlopCounterMode(display=False) as counter:
         build_unet(config)(torch.zeros(1, channels, height, width), torch.zeros(1))
@@ -42,7 +29,7 @@ def forward_flops(config_name: str) -> int:
 
 
 def run(job: Job) -> Result:
-    config, on_cpu = without_patches(job.config), not torch.cuda.is_available()
+    config, on_cpu = read_config(load_config(job.config, [])), not torch.cuda.is_available()
     device, dtype = torch.device("cpu" if on_cpu else "cuda"), getattr(torch, job.dtype)
     torch.backends.cudnn.benchmark = True
     torch.set_float32_matmul_precision("high")

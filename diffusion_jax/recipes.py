@@ -25,7 +25,7 @@ FINE_TUNING_RATE, MAX_RATE = 1e-4, 1.4e-2
 SHARES_OF_MUONS_RATE = {"muon": 1, "adam": 1 / 5, "adamw": 1 / 5, "lion": 1 / 25}
 
 MAX_CLASSES_FOUND = 1000  # more subfolders than this are taken to be only filing
-LOWEST_LEVEL_POSITIONS, MAX_ATTENDED_POSITIONS = 8 * 8, 16 * 16
+LOWEST_LEVEL_PIXELS, MAX_ATTENDED_PIXELS = 8 * 8, 16 * 16
 MULTIPLIERS = {2: (1, 2), 3: (1, 2, 2), 4: (1, 2, 2, 4), 5: (1, 1, 2, 2, 4)}
 
 
@@ -96,12 +96,11 @@ def _has_classes(data: Dataset) -> bool:
 
 def _width_and_depth(fields: Fields) -> Fields:
     levels = next(
-        n for n in range(2, 13) if _positions(fields, n - 1) <= LOWEST_LEVEL_POSITIONS or n == 12
+        n for n in range(2, 13) if _pixels(fields, n - 1) <= LOWEST_LEVEL_PIXELS or n == 12
     )
-    values = fields["data.channels"] * fields["network.patch"] ** 2
     return {
-        # The first level must be wide enough to carry the noise of every value at a position.
-        "network.channels": 32 * max(2, math.ceil(values / 16)),
+        # The first level must be wide enough to carry every channel's noise through.
+        "network.channels": 32 * max(2, math.ceil(fields["data.channels"] / 16)),
         "network.multipliers": MULTIPLIERS.get(levels, (1, 1, 2, 2, *[4] * (levels - 4))),
     }
 
@@ -109,9 +108,7 @@ def _width_and_depth(fields: Fields) -> Fields:
 def _network_details(fields: Fields) -> Fields:
     channels, multipliers = fields["network.channels"], fields["network.multipliers"]
     shared = math.gcd(channels, *(round(channels * multiplier) for multiplier in multipliers))
-    small = [
-        n for n in range(1, len(multipliers)) if _positions(fields, n) <= MAX_ATTENDED_POSITIONS
-    ]
+    small = [n for n in range(1, len(multipliers)) if _pixels(fields, n) <= MAX_ATTENDED_PIXELS]
     return {
         # Four channels a group or more: with one, it would cancel the timestep's embedding.
         "network.groups": math.gcd(32, shared, max(1, shared // 4)),
@@ -122,26 +119,25 @@ def _network_details(fields: Fields) -> Fields:
 
 def _training(fields: Fields) -> Fields:
     steps, predicts_v = fields["train.steps"], fields["diffusion.prediction"] == "v"
-    pixels = math.prod(map(int, np.broadcast_to(fields["data.image_size"], 2)))
     no_signal = fields["diffusion.zero_terminal_snr"]
     # These two schedules end far beyond the noise levels that log_snr_normal draws.
     focused = predicts_v and not (fields["diffusion.schedule"] == "cosine" or no_signal)
     return (FINE_TUNING if fields["train.init_from"] else FROM_SCRATCH) | {
         "train.loss": "v" if predicts_v or no_signal else "simple",
         "train.timesteps": "log_snr_normal" if focused else "uniform",
-        "train.batch_size": int(np.clip(2 ** round(19 - math.log2(pixels)), 16, 64)),
+        "train.batch_size": int(np.clip(2 ** round(19 - math.log2(_pixels(fields, 0))), 16, 64)),
         "train.warmup_steps": min(steps // 20, 1000),
     }
 
 
 def _learning_rate(fields: Fields) -> float:
-    """From scratch, it passes through the best that was measured: 1,500 steps of 32 channels."""
+    """From scratch, it is near what was best in short runs, and extrapolates from there."""
     if fields["train.init_from"]:
         return FINE_TUNING_RATE
     muons = min(MAX_RATE, 3 / math.sqrt(fields["train.steps"] * fields["network.channels"]))
     return float(f"{muons * SHARES_OF_MUONS_RATE[fields['train.optimizer']]:.1e}")
 
 
-def _positions(fields: Fields, level: int) -> int:
-    sides = np.broadcast_to(fields["data.image_size"], 2) / fields["network.patch"]
+def _pixels(fields: Fields, level: int) -> int:
+    sides = np.broadcast_to(fields["data.image_size"], 2)
     return math.prod(math.ceil(side / 2**level) for side in sides)

@@ -1,4 +1,4 @@
-"""Loss weights, zero terminal SNR, learned variances, guidance intervals, rates, EMAs, patches."""
+"""Loss weights, zero terminal SNR, learned variances, guidance intervals, rates and the EMA."""
 
 import dataclasses
 import functools
@@ -11,13 +11,10 @@ import pytest
 import scipy.optimize
 from exact import mixture_denoiser
 from helpers import flat, normal, pixels, relative_error, tiny_config, with_random_weights
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import diffusion_jax as dj
 from diffusion_jax.cli.config_files import load_config
 from diffusion_jax.config import Train, flat_fields
-from diffusion_jax.networks.blocks import from_patches, to_patches
 from diffusion_jax.process import losses
 from diffusion_jax.process.targets import Prediction, to_noise
 from diffusion_jax.recipes import read_config
@@ -187,17 +184,6 @@ def test_each_optimiser_decays_its_weights(name):
         Train(weight_decay=0.5)
 
 
-@settings(max_examples=10)
-@given(height=st.integers(1, 9), width=st.integers(1, 9), side=st.integers(1, 4))
-def test_a_patch_holds_its_square_of_pixels_at_any_size(height, width, side):
-    x = normal(0, 2, height, width, 3)
-    patches = np.asarray(to_patches(x, side))
-    for row, column in np.ndindex(height, width):
-        square = patches[:, row // side, column // side].reshape(2, side, side, 3)
-        np.testing.assert_array_equal(square[:, row % side, column % side], x[:, row, column])
-    np.testing.assert_array_equal(from_patches(patches, side, height, width), x)
-
-
 def test_the_fast_configs_keep_the_papers_network_and_differ_only_in_classes():
     paper, fast, classes = (
         read_config(load_config(f"cifar10{end}", [])) for end in ("", "_fast", "_classes")
@@ -211,13 +197,11 @@ def test_the_fast_configs_keep_the_papers_network_and_differ_only_in_classes():
 
 def test_open_fields_suit_the_options_that_depend_on_them():
     config = dj.open_config()
-    config.data.image_size, config.data.channels, config.network.patch = 256, 3, 8
+    config.data.image_size, config.data.channels = 32, 3
     config.diffusion.prediction = "x0"
     config.diffusion.zero_terminal_snr, config.train.weight_decay = True, 0.01
-    settled = read_config(config)
-    train, network = settled.train, settled.network
+    train = read_config(config).train
     assert (train.loss, train.timesteps, train.optimizer) == ("v", "uniform", "muon")
-    assert (network.channels, network.multipliers, train.batch_size) == (384, (1, 2, 2), 16)
     config.train.optimizer = "lion"
     assert read_config(config).train.learning_rate < train.learning_rate / 10
 

@@ -68,7 +68,7 @@ def test_version_2_holds_all_that_a_resume_needs():
 
 
 def test_a_rate_that_followed_the_length_follows_a_longer_one():
-    network = ["channels=4", "blocks=1", "multipliers=(1,)", "patch=2", "scale_shift=True"]
+    network = ["channels=4", "blocks=1", "multipliers=(1,)", "scale_shift=True"]
     changes = [f"network.{field}" for field in network] + ["train.steps=250000"]
     changes += ["diffusion.learned_variance=True", "diffusion.zero_terminal_snr=True"]
     fields = fields_of(load_config("images", [f"--config.{change}" for change in changes]))
@@ -77,7 +77,7 @@ def test_a_rate_that_followed_the_length_follows_a_longer_one():
 
 
 @pytest.mark.parametrize("name", ["version_3", "export_version_3"])
-def test_version_3_keeps_its_patches_scales_and_variances(name):
+def test_version_3_keeps_its_scales_and_variances(name):
     params, x = dj.load(ROOT / "tests/stored" / name), np.linspace(-2, 2, 50).reshape(2, 5, 5, 1)
     drawn = dj.sample(params, jax.random.key(0), noise=x, sampler="ancestral", steps=5)
     np.testing.assert_allclose(drawn, np.load(VERSION_3 / "samples.npy"), atol=1e-4)

@@ -45,7 +45,8 @@ def main() -> None:
     folder = flags.output / (run.data.name + "_full" * run.full_size)
     folder.mkdir(parents=True, exist_ok=True)
     data = dj.open_dataset(run.data / "train")
-    features = {"classifier": judges.classifier(data, folder)[:-1], "dinov2": judges.dinov2()}
+    features = {name: judges.pretrained(name) for name in judges.PRETRAINED}
+    features["classifier"] = judges.classifier(data, folder)[:-1]
 
     def scored(pixels: np.ndarray) -> dict[str, float]:
         return {k: judges.distance(v, k, pixels, data, folder) for k, v in features.items()}

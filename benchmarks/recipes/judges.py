@@ -1,6 +1,5 @@
-"""Two sets of features, in torch: a small classifier's to tune on, and DINOv2's to judge by."""
+"""Features, in torch: a small classifier's and ResNet-50's to tune on, and DINOv2's to judge by."""
 
-import functools
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,7 +14,8 @@ from diffusion_jax.metrics.dinov2 import IMAGENET_MEAN, IMAGENET_STD
 from diffusion_jax.places import Place
 
 REFERENCE = 5_000
-DINOV2_SIDE = 84  # a seventh of the cost of 224, and still larger than the images
+# Each side is a fraction of the cost of 224, and still larger than the images.
+PRETRAINED = {"resnet": ("microsoft/resnet-50", 64), "dinov2": ("facebook/dinov2-small", 84)}
 CLASSIFIER_STEPS = 1_500
 
 Extract = Callable[[torch.Tensor], torch.Tensor]
@@ -34,16 +34,16 @@ def applied(network: Extract, pixels: np.ndarray) -> np.ndarray:
     return torch.cat([network(batch) for batch in _as_torch(pixels).split(50)]).numpy()
 
 
-@functools.cache
-def dinov2() -> Extract:
-    from transformers import Dinov2Model
+def pretrained(name: str) -> Extract:
+    from transformers import AutoModel
 
-    network = Dinov2Model.from_pretrained("facebook/dinov2-small")
+    source, side = PRETRAINED[name]
+    network = AutoModel.from_pretrained(source)
     mean, std = (torch.tensor(x)[:, None, None] for x in (IMAGENET_MEAN, IMAGENET_STD))
 
     def extract(images: torch.Tensor) -> torch.Tensor:
-        larger = nn.functional.interpolate(images, DINOV2_SIDE, mode="bicubic").clip(0, 1)
-        return network((larger - mean) / std).pooler_output
+        larger = nn.functional.interpolate(images, side, mode="bicubic").clip(0, 1)
+        return network((larger - mean) / std).pooler_output.flatten(1)
 
     return extract
 

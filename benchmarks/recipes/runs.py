@@ -21,13 +21,10 @@ SMALL: Fields = {
 }
 PAPER: Fields = {"train.learning_rate": 3e-3, "train.warmup_steps": 50}
 FAST: Fields = {
-    "network.patch": 2,  # a quarter of the positions pays for twice the width
-    "network.channels": 32,
-    "network.multipliers": (1, 2),
+    "train.batch_size": 16,
     "diffusion.prediction": "v",
     "train.loss": "v",
     "train.timesteps": "log_snr_normal",
-    "train.half_log_snr": (0.0, 1.1),
     "train.optimizer": "muon",
     "train.betas": (0.8, 0.95),
     "train.learning_rate": 1.4e-2,

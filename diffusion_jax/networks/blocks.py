@@ -60,21 +60,6 @@ def upsample(x: Features, height: int, width: int) -> Features:
     return x.repeat(2, axis=1).repeat(2, axis=2)[:, :height, :width]
 
 
-def to_patches(x: Features, side: int) -> Features:
-    """Each square of pixels becomes one position's channels. Uneven sides are padded."""
-    x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % side), (0, -x.shape[2] % side), (0, 0)))
-    batch, rows, columns = len(x), x.shape[1] // side, x.shape[2] // side
-    return (
-        x.reshape(batch, rows, side, columns, -1).swapaxes(2, 3).reshape(batch, rows, columns, -1)
-    )
-
-
-def from_patches(x: Features, side: int, height: int, width: int) -> Features:
-    batch, rows, columns, _ = x.shape
-    x = x.reshape(batch, rows, columns, side, -1).swapaxes(2, 3)
-    return x.reshape(batch, rows * side, columns * side, -1)[:, :height, :width]
-
-
 def dropout(x: Features, rate: float, keys: Keys) -> Features:
     keep = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, x.shape[1:]))(keys)
     return jnp.where(keep, x / (1 - rate), 0)

@@ -32,7 +32,6 @@ class Architecture:
     dropout: Annotated[float, Ge(0), Lt(1)] = 0.1
     dtype: ComputeDtype = "auto"
     remat: bool = False  # compute each block again for its gradient, to save memory
-    patch: Annotated[int, Ge(1), Le(16)] = 1  # the side of a square of pixels that is one position
     scale_shift: bool = False  # the timestep scales and shifts each block, and is not only added
     # Where diffusers' default UNet departs from the paper's, it has 8, 1e-5, 0 and 1 for these.
     head_channels: Annotated[int, Ge(1)] | None = None  # None is one attention head
@@ -102,9 +101,7 @@ class UNet(nn.Module):
                 h = attention_block(norm, arch.head_channels, name=f"{name}_attention")(h)
             return h
 
-        h = conv(
-            blocks.to_patches(x.astype(arch.compute_dtype), arch.patch), arch.channels, "conv_in"
-        )
+        h = conv(x.astype(arch.compute_dtype), arch.channels, "conv_in")
         skips = [h]
         for level, width in enumerate(widths):
             for i in range(arch.blocks):
@@ -131,5 +128,5 @@ class UNet(nn.Module):
                 h = conv(blocks.upsample(h, *skips[-1].shape[1:3]), width, f"upsample{level}")
 
         h = nn.silu(norm(name="norm_out")(h))
-        h = conv(h, self.outputs * x.shape[-1] * arch.patch**2, "conv_out", blocks.NEAR_ZERO)
-        return blocks.from_patches(h, arch.patch, *x.shape[1:3]).astype(jnp.float32)
+        h = conv(h, self.outputs * x.shape[-1], "conv_out", blocks.NEAR_ZERO)
+        return h.astype(jnp.float32)

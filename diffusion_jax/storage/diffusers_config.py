@@ -211,8 +211,6 @@ def _layout_of(spec: Spec) -> dict[str, Any]:
         raise InputError(
             f"diffusers needs a sample_size that {multiple} divides, not {height}×{width}"
         )
-    if network.patch > 1:
-        raise InputError("diffusers' UNet has no network.patch; export as safetensors")
     if network.widths[0] != network.channels:
         raise InputError("diffusers needs the first of network.multipliers to be 1")
     kinds = ["Attn" * (level in network.attention_levels) for level in range(len(network.widths))]
