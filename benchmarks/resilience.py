@@ -61,7 +61,7 @@ def saving(scratch: Path) -> None:
     _finish(scratch / "quickstart", "quickstart", [])
     share = _logged(scratch / "quickstart")[-1]["save_wait"]
     print(f"quickstart, at its defaults: saving blocked {share:.3%} of training.")
-    seconds = _finish(scratch / "quickstart", "quickstart", ["train.steps=701"])
+    seconds = _finish(scratch / "quickstart", "quickstart", ["train.steps=3001"])
     print(f"quickstart: {seconds:.1f} s from a restart to the end of the first step.", flush=True)
 
     fields = ["data.source=bundled:fashion_mnist", "data.held_out=0", "train.batch_size=2"]

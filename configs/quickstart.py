@@ -1,7 +1,7 @@
 """Garments in a few minutes on two CPU cores, from data that ships with the package.
 
-Predicting v, training most at middling noise, and Muon get there several times sooner than the
-paper's recipe does.
+This is the fast recipe as docs/recipe.md measures it: predicting v, training most at middling
+noise, and Muon at a rate that falls to zero, in small batches.
 """
 
 from ml_collections import ConfigDict
@@ -26,15 +26,18 @@ def get_config() -> ConfigDict:
     config.sampling.sampler = config.train.preview_sampler = "ancestral"
     config.sampling.steps = config.train.preview_steps = 30
     config.sampling.variance = "beta_tilde"
-    config.train.steps = 700
-    config.train.batch_size = 32
+    config.train.steps = 3_000
+    config.train.batch_size = 8
     config.train.loss = "v"
     config.train.timesteps = "log_snr_normal"
     config.train.optimizer = "muon"
-    config.train.learning_rate = 8e-3
-    config.train.warmup_steps = 50
-    config.train.log_every = 50
-    config.train.checkpoint_every = 350
-    config.train.preview_every = 350
+    config.train.betas = (0.8, 0.95)
+    config.train.learning_rate = 5e-3
+    config.train.rate_schedule = "linear"
+    config.train.warmup_steps = 30
+    config.train.ema_power = 8.0
+    config.train.log_every = 200
+    config.train.checkpoint_every = 1_500
+    config.train.preview_every = 1_500
     config.train.preview_samples = 64
     return config

@@ -134,7 +134,8 @@ def _learning_rate(fields: Fields) -> float:
     """From scratch, it is near what was best in short runs, and extrapolates from there."""
     if fields["train.init_from"]:
         return FINE_TUNING_RATE
-    muons = min(MAX_RATE, 3 / math.sqrt(fields["train.steps"] * fields["network.channels"]))
+    size = fields["train.steps"] * fields["network.channels"]
+    muons = min(MAX_RATE, 0.3 * math.sqrt(fields["train.batch_size"] / size))
     return float(f"{muons * SHARES_OF_MUONS_RATE[fields['train.optimizer']]:.1e}")
 
 

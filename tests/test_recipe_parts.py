@@ -190,7 +190,7 @@ def test_the_fast_configs_keep_the_papers_network_and_differ_only_in_classes():
     )
     assert fast.network == paper.network and fast.train.batch_size == paper.train.batch_size
     recipe = fast.train.loss, fast.train.optimizer, fast.train.rate_schedule
-    assert recipe == ("v", "muon", "linear") and fast.train.learning_rate == 5.9e-4
+    assert recipe == ("v", "muon", "linear") and fast.train.learning_rate == 6.7e-4
     differing = flat_fields(fast).items() ^ flat_fields(classes).items()
     assert {name for name, _ in differing} == {"data.classes", "train.preview_samples"}
 

@@ -73,7 +73,7 @@ def test_a_rate_that_followed_the_length_follows_a_longer_one():
     changes += ["diffusion.learned_variance=True", "diffusion.zero_terminal_snr=True"]
     fields = fields_of(load_config("images", [f"--config.{change}" for change in changes]))
     train = newest_readable(Place(VERSION_3), fields).state.config.train
-    assert (train.rate_schedule, train.learning_rate) == ("linear", 3e-3)
+    assert (train.rate_schedule, train.learning_rate) == ("linear", 6e-4)
 
 
 @pytest.mark.parametrize("name", ["version_3", "export_version_3"])

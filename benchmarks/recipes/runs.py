@@ -7,32 +7,30 @@ from pathlib import Path
 from typing import Any
 
 import diffusion_jax as dj
+from diffusion_jax.cli.config_files import load_config
 from diffusion_jax.config import Config, Fields, fields_of
 from diffusion_jax.recipes import settle
 
-SMALL: Fields = {
-    "network.channels": 16,
-    "network.multipliers": (1, 2, 2),
-    "network.blocks": 1,
-    "network.attention_levels": (),
-    "network.groups": 4,
-    "network.dropout": 0.0,
+RECIPE_FIELDS = (
+    *("diffusion.prediction", "train.loss", "train.timesteps", "train.optimizer", "train.betas"),
+    *("train.learning_rate", "train.rate_schedule", "train.warmup_steps", "train.ema_power"),
+    "train.batch_size",
+)
+SMALL_BASELINE: Fields = {
     "train.batch_size": 32,
+    "train.learning_rate": 3e-3,
+    "train.warmup_steps": 50,
 }
-PAPER: Fields = {"train.learning_rate": 3e-3, "train.warmup_steps": 50}
-FAST: Fields = {
-    "train.batch_size": 16,
-    "diffusion.prediction": "v",
-    "train.loss": "v",
-    "train.timesteps": "log_snr_normal",
-    "train.optimizer": "muon",
-    "train.betas": (0.8, 0.95),
-    "train.learning_rate": 1.4e-2,
-    "train.rate_schedule": "linear",
-    "train.warmup_steps": 30,
-    "train.ema_power": 8.0,
-}
-RECIPES = {"diffusers": {}, "paper": PAPER, "fast": FAST}
+RECIPES = ("diffusers", "paper", "fast")
+
+
+def recipe_fields(recipe: str, full_size: bool) -> Fields:
+    """`fast` is the recipe of a bundled config, and the others have that config's network."""
+    fields = fields_of(dj.default_config())
+    fast = fields_of(load_config("cifar10_fast" if full_size else "quickstart", []))
+    if not full_size:
+        fields |= SMALL_BASELINE | {k: v for k, v in fast.items() if k.startswith("network.")}
+    return fields | {name: fast[name] for name in RECIPE_FIELDS if recipe == "fast"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,8 +55,8 @@ class Run:
     def config(self, data: dj.Dataset, steps: int) -> Config:
         shape = {"data.image_size": data.shape[:2], "data.channels": data.shape[2]}
         own = {"seed": self.seed, "train.steps": steps, "data.flip": data.shape[2] == 3}
-        fields = fields_of(dj.default_config()) | ({} if self.full_size else SMALL)
-        return settle(fields | RECIPES[self.recipe] | shape | own | self.changes, data, images=True)
+        fields = recipe_fields(self.recipe, self.full_size)
+        return settle(fields | shape | own | self.changes, data, images=True)
 
 
 @dataclasses.dataclass(frozen=True)
