@@ -13,7 +13,7 @@ from diffusion_jax.generation import generate
 from diffusion_jax.storage.pictures import to_pixels
 
 SAMPLES, STEPS = 500, 16
-SETTINGS = [(1.0, None), (3.0, None), (3.0, (200, 800))]
+SETTINGS = [(1.0, None), (3.0, None), (3.0, (200, 800)), (5.0, None)]
 
 
 def main() -> None:
