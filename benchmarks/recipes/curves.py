@@ -9,14 +9,19 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-LABELS = {"diffusers": "diffusers' recipe", "paper": "the paper's loss, Adam", "fast": "fast"}
+CURVES: dict[str, tuple[str, dict[str, float]]] = {
+    "diffusers' recipe": ("diffusers", {}),
+    "the paper's loss, Adam": ("paper", {}),
+    "the same, batch 8": ("paper", {"train.batch_size": 8, "train.learning_rate": 2e-3}),
+    "fast": ("fast", {}),
+}
 
 
 def draw(axes: Axes, folder: Path) -> None:
     records = [json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))]
-    for colour, (recipe, label) in enumerate(LABELS.items()):
+    for colour, (label, recipe) in enumerate(CURVES.items()):
         by_budget = collections.defaultdict(list)  # a point for each seed
-        runs = [r["points"] for r in records if r["recipe"] == recipe and not r["changes"]]
+        runs = [r["points"] for r in records if (r["recipe"], r["changes"]) == recipe]
         if not runs:
             continue
         # A shorter run's rate has fallen where a longer one's has not, so they share no curve.
@@ -28,13 +33,13 @@ def draw(axes: Axes, folder: Path) -> None:
         axes.plot(*np.transpose([g.mean(0) for g in groups]), f"C{colour}", label=label)
         for group in groups:
             axes.plot(*group.T, f"C{colour}.")
-            print(folder.name, recipe, *(f"{s:.0f} s: {d:.0f}" for s, d in group), sep="  ")
+            print(folder.name, label, *(f"{s:.0f} s: {d:.0f}" for s, d in group), sep="  ")
     if floors := [r["points"][0]["dinov2"] for r in records if r["recipe"] == "real"]:
         floor = np.mean(floors)
         axes.axhline(floor, color="grey", linestyle=":", label=f"real images: {floor:.0f}")
     axes.set(title=folder.name, xscale="log", xlabel="seconds of training", ylim=0)
     axes.set(ylabel="Fréchet distance, DINOv2")
-    axes.legend()
+    axes.legend(fontsize="small")
 
 
 def main(output: str = "runs/recipes", picture: str = "recipes.png") -> None:
