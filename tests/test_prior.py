@@ -119,7 +119,7 @@ def test_an_imperfect_network_inverts_under_the_cosine_schedule(params, monkeypa
 
     def network(params, x, level, labels):
         exact = level.noise * x / (0.09 * level.signal**2 + level.noise**2)
-        return exact + 0.01 * jnp.sin(3 * x + level.time)
+        return exact + 0.01 * jnp.sin(3 * x + level.time), None
 
     monkeypatch.setattr("diffusion_jax.model._network", network)
     diffusion = dataclasses.replace(params.spec.diffusion, schedule="cosine")
