@@ -16,5 +16,6 @@ def get_config() -> ConfigDict:
     config.network.multipliers = (1, 2, 2, 2)
     config.train.steps = 200_000
     config.train.batch_size = 128
+    config.train.rate_schedule = "linear"
     config.train.preview_samples = 80  # a row of eight for each class
     return config

@@ -1,7 +1,7 @@
 """CIFAR-10 on the paper's network, with the recipe of docs/recipe.md, in a quarter of the steps.
 
-The open fields give that recipe: predicting v, training most at middling noise, and Muon at a rate
-that falls to zero. It was measured on small networks only.
+The open fields give that recipe: predicting v, training most at middling noise, and Muon.
+It was measured on small networks only.
 """
 
 from ml_collections import ConfigDict
@@ -20,4 +20,5 @@ def get_config() -> ConfigDict:
     config.network.multipliers = (1, 2, 2, 2)
     config.train.steps = 200_000
     config.train.batch_size = 128
+    config.train.rate_schedule = "linear"
     return config

@@ -18,9 +18,6 @@ FOR_IMAGES = {
     "network.dropout": 0.1,
     "diffusion.schedule": "linear",
 }
-FROM_SCRATCH = {"train.optimizer": "muon", "train.rate_schedule": "linear"}
-# At a constant rate, it can stop wherever the held-out loss turns up.
-FINE_TUNING = {"train.optimizer": "adam", "train.rate_schedule": "constant"}
 FINE_TUNING_RATE, MAX_RATE = 1e-4, 1.4e-2
 SHARES_OF_MUONS_RATE = {"muon": 1, "adam": 1 / 5, "adamw": 1 / 5, "lion": 1 / 25}
 
@@ -122,7 +119,8 @@ def _training(fields: Fields) -> Fields:
     no_signal = fields["diffusion.zero_terminal_snr"]
     # These two schedules end far beyond the noise levels that log_snr_normal draws.
     focused = predicts_v and not (fields["diffusion.schedule"] == "cosine" or no_signal)
-    return (FINE_TUNING if fields["train.init_from"] else FROM_SCRATCH) | {
+    return {
+        "train.optimizer": "adam" if fields["train.init_from"] else "muon",
         "train.loss": "v" if predicts_v or no_signal else "simple",
         "train.timesteps": "log_snr_normal" if focused else "uniform",
         "train.batch_size": int(np.clip(2 ** round(19 - math.log2(_pixels(fields, 0))), 16, 64)),

@@ -59,7 +59,6 @@ def test_version_2_holds_all_that_a_resume_needs():
     state = newest_readable(
         Place(VERSION_2), fields_of(load_config("arrays", VERSION_2_FLAGS))
     ).state
-    assert state.config.train.rate_schedule == "constant"
     assert state.config.train.learning_rate == 0.02
     assert (
         state.step == 10
@@ -73,7 +72,7 @@ def test_a_rate_that_followed_the_length_follows_a_longer_one():
     changes += ["diffusion.learned_variance=True", "diffusion.zero_terminal_snr=True"]
     fields = fields_of(load_config("images", [f"--config.{change}" for change in changes]))
     train = newest_readable(Place(VERSION_3), fields).state.config.train
-    assert (train.rate_schedule, train.learning_rate) == ("linear", 6e-4)
+    assert train.learning_rate == 6e-4
 
 
 @pytest.mark.parametrize("name", ["version_3", "export_version_3"])
